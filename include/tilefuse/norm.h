@@ -27,6 +27,7 @@ struct Norm {
   Tensor weight;
   std::optional<Tensor> bias = {};
   double eps = 0;
+  float weight_offset = 0;  ///< Added to each weight, in float32. Gemma's is 1.
 };
 
 /// out = x / sqrt(mean(x^2) + eps) * weight

@@ -7,6 +7,7 @@
 #include "tilefuse/error.h"
 #include "tilefuse/kv_cache.h"
 #include "tilefuse/linear.h"
+#include "tilefuse/moe.h"
 #include "tilefuse/norm.h"
 #include "tilefuse/page_allocator.h"
 #include "tilefuse/profile.h"

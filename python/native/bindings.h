@@ -8,6 +8,7 @@ namespace tilefuse::python {
 
 void bind_weight(nanobind::module_& module);
 void bind_products(nanobind::module_& module);
+void bind_moe(nanobind::module_& module);
 void bind_rowwise(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_page_allocator(nanobind::module_& module);

@@ -17,6 +17,7 @@ NB_MODULE(_native, module) {
   watch_for_fork();
   bind_weight(module);
   bind_products(module);
+  bind_moe(module);
   bind_rowwise(module);
   bind_attention(module);
   bind_page_allocator(module);

@@ -12,6 +12,7 @@ from tilefuse._attention import (
     select_keys,
 )
 from tilefuse._files.weights import load_weights, save_weights
+from tilefuse._moe import grouped_linear, moe, moe_combine, moe_permute, moe_route
 from tilefuse._native import CacheFullError, Weight, empty_pool
 from tilefuse._optimize import FallbackWarning, Report, optimize, report, restore
 from tilefuse._paged_cache import CacheUsage, PagedCache
@@ -43,11 +44,16 @@ __all__ = [
     "conv",
     "empty_pool",
     "ffn",
+    "grouped_linear",
     "layer_norm",
     "linear",
     "load",
     "load_weights",
     "merge_attention",
+    "moe",
+    "moe_combine",
+    "moe_permute",
+    "moe_route",
     "optimize",
     "pack",
     "paged_attention",

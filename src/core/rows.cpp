@@ -42,10 +42,17 @@ Rows Rows::slice(Range rows) const {
   return part;
 }
 
+Rows Rows::picked(std::span<const Index> picks) const {
+  Rows part = *this;
+  part.picks_ = picks.data();
+  part.count_ = std::ssize(picks);
+  return part;
+}
+
 Index Rows::nbytes() const { return *this ? count_ * width_ * dtype_size(dtype()) : 0; }
 
 bool Rows::is_like_scratch() const {
-  return axes_ == 1 && first_.step == dtype_size(dtype()) &&
+  return axes_ == 1 && picks_ == nullptr && first_.step == dtype_size(dtype()) &&
          width_ * first_.step % kCacheLine == 0 &&
          (count_ == 1 || strides_[0] == scratch_bytes(dtype(), 1, width_)) &&
          reinterpret_cast<std::uintptr_t>(row(0).data) % kCacheLine == 0;

@@ -1,7 +1,7 @@
 // A tensor of any rank and strides, seen as a list of rows along its last axis.
 #pragma once
 
-#include "core/base.h"
+#include "core/memory_pool.h"
 #include "tilefuse/tensor.h"
 
 namespace tilefuse {
@@ -32,6 +32,7 @@ class Rows {
 
   TILEFUSE_INLINE Span row(Index index) const {
     index += skipped_;
+    if (picks_ != nullptr) index = picks_[index];
     Index offset = 0;
     for (int axis = axes_ - 1; axis > 0; --axis) {
       offset += index % sizes_[axis] * strides_[axis];
@@ -41,6 +42,8 @@ class Rows {
   }
 
   Rows slice(Range rows) const;
+  /// Row i is now row(picks[i]). For rows that are neither a slice nor picked already.
+  Rows picked(std::span<const Index> picks) const;
   /// The same rows, of which the first is now row(first).
   Rows numbered_from(Index first) const { return slice({-first, count_}); }
   Index nbytes() const;
@@ -53,10 +56,25 @@ class Rows {
   Index count_ = 0;
   Index width_ = 0;
   Index skipped_ = 0;
+  const Index* picks_ = nullptr;
   // The leading axes, outermost first, after merging those that are evenly spaced.
   int axes_ = 1;
   Index sizes_[kMaxRank] = {};
   Index strides_[kMaxRank] = {};  // In bytes.
+};
+
+/// Scratch rows with memory of their own.
+class ScratchRows {
+ public:
+  ScratchRows(DType dtype, Index count, Index width)
+      : memory_(Rows::scratch_bytes(dtype, count, width)),
+        rows_(Rows::scratch(memory_.data(), dtype, count, width)) {}
+
+  const Rows& rows() const { return rows_; }
+
+ private:
+  Buffer memory_;
+  Rows rows_;
 };
 
 }  // namespace tilefuse

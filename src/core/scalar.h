@@ -27,4 +27,10 @@ double load_element(const std::byte* address, DType dtype);
 /// To float32, float16 or bfloat16, rounding to nearest even.
 void store_element(std::byte* address, DType dtype, double value);
 
+/// To int32 or int64.
+inline void store_index(std::byte* address, DType dtype, Index value) {
+  dtype == DType::kInt32 ? store_unaligned(address, static_cast<std::int32_t>(value))
+                         : store_unaligned(address, value);
+}
+
 }  // namespace tilefuse

@@ -73,6 +73,11 @@ inline Dims without_last(const Dims& dims) {
   return Dims(std::span(dims.begin(), dims.size() - 1));
 }
 
+inline Dims with_width(Dims shape, Index width) {
+  shape.back() = width;
+  return shape;
+}
+
 /// The same elements with a last axis of size 1.
 Tensor as_column(const Tensor& tensor);
 

@@ -14,29 +14,9 @@ constexpr std::pair<std::string_view, Activation> kActivations[] = {
     {"gelu_tanh", Activation::kGeluTanh}, {"silu", Activation::kSilu},
     {"swiglu", Activation::kSwiglu},      {"geglu", Activation::kGeglu}};
 
-void check_x(const Checks& checks, const Tensor& x) {
-  checks.floating({"x", x});
-  checks.rank({"x", x}, 1, kMaxRank, "[..., in]");
-}
-
 void check_matrix(const Checks& checks, const char* name, const Weight& weight) {
   checks.floating({name, WeightAccess::tensor(weight)});
   checks.rank({name, WeightAccess::tensor(weight)}, 2, 2, "[out, in]");
-}
-
-Index width_after(const Checks& checks, Activation activation, const char* name,
-                  const Weight& weight) {
-  const Index columns = weight.shape()[0];
-  if (!is_gated(activation)) return columns;
-  if (columns % 2 != 0) {
-    checks.fail(name, " has ", columns, " outputs; a gated activation needs an even number");
-  }
-  return columns / 2;
-}
-
-Dims with_width(Dims shape, Index width) {
-  shape.back() = width;
-  return shape;
 }
 
 /// Checks the result of a product with x, and returns its rows.
@@ -95,6 +75,21 @@ Activation parse_activation(std::string_view name, const char* op) {
     if (name == known) return activation;
   }
   fail(op, "activation is '", name, "'; expected relu, gelu, gelu_tanh, silu, swiglu or geglu");
+}
+
+void check_x(const Checks& checks, const Tensor& x) {
+  checks.floating({"x", x});
+  checks.rank({"x", x}, 1, kMaxRank, "[..., in]");
+}
+
+Index width_after(const Checks& checks, Activation activation, const char* name,
+                  const Weight& weight) {
+  const Index columns = columns_of(weight.shape());
+  if (!is_gated(activation)) return columns;
+  if (columns % 2 != 0) {
+    checks.fail(name, " has ", columns, " outputs; a gated activation needs an even number");
+  }
+  return columns / 2;
 }
 
 Term checked_term(const Checks& checks, const Projection& projection, Index depth,

@@ -6,6 +6,13 @@
 
 namespace tilefuse {
 
+/// Floating point, and [..., in].
+void check_x(const Checks& checks, const Tensor& x);
+
+/// The weight's outputs, or half of them under a gated activation.
+Index width_after(const Checks& checks, Activation activation, const char* name,
+                  const Weight& weight);
+
 /// A weight and its bias, with the names that errors give them.
 struct Projection {
   const char* name;

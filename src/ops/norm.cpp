@@ -55,8 +55,13 @@ NormProblem norm_problem(const Checks& checks, const Norm& parameters, Index wid
   checks.eps(parameters.eps);
   return {.centered = parameters.centered,
           .eps = parameters.eps,
+          .weight_offset = parameters.weight_offset,
           .weight = Rows(parameters.weight),
           .bias = rows_of(parameters.bias)};
+}
+
+void apply_norm(const Tensor& x, const Norm& norm, const Tensor& out, const Context& context) {
+  normalize(name_of(norm), {x, out}, norm, context);
 }
 
 void rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out,

@@ -11,4 +11,8 @@ namespace tilefuse {
 /// of an operator that has other weights too.
 NormProblem norm_problem(const Checks& checks, const Norm& parameters, Index width, bool is_step);
 
+inline const char* name_of(const Norm& norm) { return norm.centered ? "layer_norm" : "rms_norm"; }
+
+void apply_norm(const Tensor& x, const Norm& norm, const Tensor& out, const Context& context);
+
 }  // namespace tilefuse

@@ -170,13 +170,11 @@ void qkv_to_cache(const Tensor& x, const QkvWeights& weights, const Tensor& q,
                               {"v_scale", cache.v_scale}};
   check_apart(checks, outputs, x, weights, options);
 
-  const KeyValueStore store = store_of(BatchForm::kPaged, cache.k, cache.k_scale);
-  std::vector<Slot> slots(x.shape[0], {.page = -1});
+  const std::vector<Slot> slots = sequences.new_slots();
   std::vector<Index> positions(x.shape[0]);
   for (const Sequence& sequence : sequences.live()) {
     for (Index i = 0; i < sequence.q_len; ++i) {
       positions[sequence.first_query + i] = sequence.position + i;
-      slots[sequence.first_query + i] = store.slot_of(sequence, sequence.position + i);
     }
   }
   if (rotation && !options.positions) {

@@ -3,15 +3,10 @@
 #include <algorithm>
 #include <tuple>
 
-#include "core/scalar.h"
+#include "ops/indices.h"
 
 namespace tilefuse {
 namespace {
-
-Index index_at(Span span, Index i) {
-  return span.dtype == DType::kInt32 ? load_unaligned<std::int32_t>(span.at(i))
-                                     : load_unaligned<std::int64_t>(span.at(i));
-}
 
 /// A checked [batch] tensor of lengths. If it was not given, every length is the most.
 class Lengths {
@@ -38,40 +33,6 @@ class Lengths {
   Index most_;
   const char* limit_;
   Span values_;
-};
-
-/// Reads offsets into the tokens of `packed`, one sequence after another.
-class Offsets {
- public:
-  Offsets(const Checks& checks, Argument argument, Index batch, Argument packed)
-      : checks_(checks), name_(argument.name), packed_(packed) {
-    checks.integral(argument);
-    checks.shape(argument, {batch + 1}, "one offset more than there are sequences");
-    values_ = HeadTensor(*argument.tensor).first;
-    if (index_at(values_, 0) != 0)
-      checks.fail(name_, "[0] is ", index_at(values_, 0), "; expected 0");
-  }
-
-  Index end() const { return end_; }
-
-  Range next() {
-    const Range run{end_, index_at(values_, ++place_)};
-    const Index tokens = packed_.tensor->shape[0];
-    if (run.end < run.begin || run.end > tokens) {
-      checks_.fail(name_, "[", place_, "] is ", run.end, "; expected ", run.begin, " to ", tokens,
-                   ", as offsets never decrease and ", packed_.name, " has ", tokens, " tokens");
-    }
-    end_ = run.end;
-    return run;
-  }
-
- private:
-  const Checks& checks_;
-  const char* name_;
-  Argument packed_;
-  Span values_;
-  Index place_ = 0;
-  Index end_ = 0;
 };
 
 }  // namespace
@@ -289,6 +250,16 @@ void SequenceList::check_appendable() const {
                  clash[1].batch, " to slot ", clash[1].begin, " of page ", clash[1].page,
                  "; expected a slot of its own for each");
   }
+}
+
+std::vector<Slot> SequenceList::new_slots() const {
+  const KeyValueStore store{.page_size = k_.tensor->shape[2]};
+  std::vector<Slot> slots(q_.tensor->shape[0], {.page = -1});
+  for (const Sequence& sequence : live()) {
+    for (Index i = 0; i < sequence.q_len; ++i)
+      slots[sequence.first_query + i] = store.slot_of(sequence, sequence.position + i);
+  }
+  return slots;
 }
 
 void SequenceList::describe(AttentionProblem& problem) const {

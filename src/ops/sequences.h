@@ -37,6 +37,9 @@ class SequenceList {
   /// Refuses new tokens that kv_lens does not count, or two that share a slot.
   void check_appendable() const;
 
+  /// In a paged cache, for each token of q. One that belongs to no sequence has a negative page.
+  std::vector<Slot> new_slots() const;
+
   /// Sets the problem's sequences, and its shape's batch and lengths.
   void describe(AttentionProblem& problem) const;
 

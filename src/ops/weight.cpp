@@ -58,8 +58,14 @@ WeightView WeightAccess::view(const Weight& weight, Index expert) {
                                  : WeightView::packed(data, tensor.dtype, tensor.shape.back());
   }
   WeightView view = WeightView::plain(tensor);
-  if (expert > 0) view.data += expert * tensor.strides[0] * view.element_bytes;
+  if (expert > 0) view.data += expert * matrix_bytes(weight);
   return view;
+}
+
+Index WeightAccess::matrix_bytes(const Weight& weight) {
+  if (weight.is_packed()) return weight.storage_->matrix_bytes;
+  const bool has_several = experts_of(weight.shape()) > 1 && weight.tensor_.numel() > 0;
+  return has_several ? weight.tensor_.strides[0] * dtype_size(weight.dtype()) : 0;
 }
 
 Weight WeightAccess::allocate(DType dtype, const Dims& shape, Index panel_bytes,

@@ -33,6 +33,9 @@ struct WeightAccess {
   /// One [out, in] matrix.
   static WeightView view(const Weight& weight, Index expert = 0);
 
+  /// From one expert's matrix to the next.
+  static Index matrix_bytes(const Weight& weight);
+
   /// Gives `storage` memory for panels of this size.
   static Weight allocate(DType dtype, const Dims& shape, Index panel_bytes,
                          std::shared_ptr<Storage> storage);

@@ -4,6 +4,7 @@
 
 #include "core/random.h"
 #include "problem/kv_cache.h"
+#include "problem/summation.h"
 
 namespace tilefuse {
 
@@ -20,6 +21,7 @@ struct AttentionShape {
   Reach reach = {};
   Index query_tile = 0;  ///< The caller's choice, or 0.
   Index key_tile = 0;
+  Summation summation = Summation::kFastest;
 
   bool operator==(const AttentionShape& other) const = default;
 

@@ -5,6 +5,7 @@
 #include "problem/conv.h"
 #include "problem/linear.h"
 #include "problem/merge.h"
+#include "problem/moe.h"
 #include "problem/norm.h"
 #include "problem/rope.h"
 #include "tilefuse/context.h"
@@ -34,6 +35,10 @@ class Backend {
   virtual void run(const LinearProblem& problem, const Resources& resources) const = 0;
   virtual void run(const FfnProblem& problem, const Resources& resources) const = 0;
   virtual void run(const ConvProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const RouteProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const GroupedProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const CombineProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const MoeProblem& problem, const Resources& resources) const = 0;
   virtual void run(const NormProblem& problem, const Resources& resources) const = 0;
   virtual void run(const RopeProblem& problem, const Resources& resources) const = 0;
 };

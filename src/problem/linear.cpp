@@ -4,7 +4,6 @@
 #include <numeric>
 
 namespace tilefuse {
-namespace {
 
 void add_cost(Cost& cost, const Product& product, Index rows, Index columns, Index depth) {
   product.for_each_term([&](const Term& term) {
@@ -19,8 +18,6 @@ void add_cost(Cost& cost, const Product& product, Index rows, Index columns, Ind
                     ? rows * columns * dtype_size(product.heads->values.first.dtype)
                     : product.out.nbytes();
 }
-
-}  // namespace
 
 Index Input::width() const {
   Index total = x.width();
@@ -51,7 +48,8 @@ LinearShape shape_of(const LinearProblem& problem, bool paired) {
   LinearShape shape{.rows = problem.rows(),
                     .depth = ceil_div(problem.input.width(), paired ? 2 : 1),
                     .layout = WeightLayout::kPatches,
-                    .decodes = false};
+                    .decodes = false,
+                    .summation = problem.input.summation};
   for (const Product& product : problem.all()) {
     shape.columns += product.width();
     shape.gated = shape.gated || product.gated;

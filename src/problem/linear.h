@@ -5,6 +5,7 @@
 #include "problem/norm.h"
 #include "problem/rope.h"
 #include "problem/sequence.h"
+#include "problem/summation.h"
 #include "problem/weight.h"
 #include "tilefuse/linear.h"
 
@@ -17,8 +18,13 @@ struct Input {
   const NormProblem* norm = nullptr;  ///< Without rows of its own.
   /// What the rows may be rounded to on their way to the product.
   DType precision = DType::kFloat32;
+  Summation summation = Summation::kFastest;
 
   static Input of(const Rows& x) { return {.x = x, .precision = x.dtype()}; }
+  /// The input of the next product of a fused operator.
+  Input followed_by(const Rows& next) const {
+    return {.x = next, .precision = next.dtype(), .summation = summation};
+  }
 
   Index width() const;
   Index nbytes() const;
@@ -53,6 +59,8 @@ struct HeadOutput {
   /// ...unless each has a slot. One with a negative page is not written.
   const Slot* slots = nullptr;
   bool rotates = false;
+  /// An RMSNorm of each head, before it rotates. Only for heads that do.
+  const NormProblem* norm = nullptr;
 
   TILEFUSE_INLINE Slot slot_of(Index row) const {
     return slots != nullptr ? slots[row] : Slot{row / tokens, row % tokens};
@@ -106,6 +114,7 @@ struct LinearShape {
   bool decodes = true;   ///< Whether weights must be converted before they are multiplied.
   bool integer = false;  ///< Whether any weight is multiplied as integers.
   Index head_size = 0;   ///< Of heads that a block must hold whole.
+  Summation summation = Summation::kFastest;
 
   bool operator==(const LinearShape& other) const = default;
 };
@@ -124,6 +133,7 @@ struct FfnProblem {
   Product down;
 };
 
+void add_cost(Cost& cost, const Product& product, Index rows, Index columns, Index depth);
 Cost cost_of(const LinearProblem& problem);
 Cost cost_of(const FfnProblem& problem);
 

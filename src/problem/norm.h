@@ -11,6 +11,7 @@ namespace tilefuse {
 struct NormProblem {
   bool centered = false;  ///< LayerNorm subtracts the mean; RMSNorm does not.
   double eps = 0;
+  float weight_offset = 0;
   Rows x = {}, residual = {};
   Rows weight = {}, bias = {};
   Rows out = {}, sum = {};

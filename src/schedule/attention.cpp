@@ -56,7 +56,7 @@ AttentionScratch lay_out(const AttentionShape& shape, Index query_tile, Index ke
 }  // namespace
 
 Index AttentionPlan::keys_per_task(Index rows) const {
-  if (rows > kMaxRowsToCutKeys) return kUnbounded;
+  if (rows > kMaxRowsToCutKeys || takes_all_as_many) return kUnbounded;
   return round_up(max_of(kMinKeysPerTask, kKeysPerRow * rows),
                   layout(has_few_queries(rows)).key_tile);
 }
@@ -69,7 +69,7 @@ AttentionShape bucket_of(AttentionShape shape) {
 }
 
 AttentionPlan plan_attention(const AttentionShape& shape, const Machine& machine) {
-  AttentionPlan plan;
+  AttentionPlan plan{.takes_all_as_many = shape.summation == Summation::kAsForManyRows};
   const Index panel = plan.panel = machine.tile.queries;
   const Index rows = max_of(shape.q_len * shape.group, 1);
   const Index heads = max_of(shape.batch * shape.kv_heads, 1);

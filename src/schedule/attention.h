@@ -37,12 +37,13 @@ struct AttentionPlan {
   Index query_tile = 0;
   Split split;
   AttentionScratch many, few;
+  bool takes_all_as_many = false;  ///< A query's bits then do not depend on the other queries.
 
   const AttentionScratch& layout(bool few_queries) const { return few_queries ? few : many; }
   Index scratch_floats() const { return max_of(many.floats, few.floats); }
 
   /// Too few rows to fill the lanes, as in decoding: keys go in the lanes instead.
-  bool has_few_queries(Index rows) const { return rows <= panel / 2; }
+  bool has_few_queries(Index rows) const { return rows <= panel / 2 && !takes_all_as_many; }
 
   /// A sequence with too few rows to share out has its keys cut at multiples of this.
   Index keys_per_task(Index rows) const;

@@ -22,7 +22,9 @@ constexpr Index kWidestTile = 64;
 WeightFeed choose_feed(const LinearShape& shape, const RegisterTile& tile) {
   if (shape.layout == WeightLayout::kPatches) return WeightFeed::kStaged;
   const bool by_rows = shape.layout == WeightLayout::kRows;
+  if (by_rows && shape.summation == Summation::kAsForManyRows) return WeightFeed::kStaged;
   if (shape.rows <= (by_rows ? tile.dot_rows : tile.rows)) return WeightFeed::kStream;
+  if (by_rows && shape.summation == Summation::kAsForFewRows) return WeightFeed::kInPlace;
   // A block of an [in, out] weight is many short runs, which in place would share cache sets.
   if (shape.layout == WeightLayout::kColumns) return WeightFeed::kStaged;
   if (shape.layout == WeightLayout::kCodes) return WeightFeed::kStaged;

@@ -8,6 +8,10 @@ DType CpuBackend::operand_type(DType stored) const {
   return kernels_.has_bfloat16_unit && stored == DType::kBFloat16 ? stored : DType::kFloat32;
 }
 
+DType CpuBackend::hidden_type(const Input& input, const Product& down) const {
+  return has_weights_of(down, input.precision) ? operand_type(input.precision) : DType::kFloat32;
+}
+
 Machine CpuBackend::machine(const Resources& resources) const {
   return {std::clamp(resources.executor.threads(), 1, kMaxThreads), resources.caches,
           kernels_.tile};

@@ -14,6 +14,8 @@ class CpuBackend final : public Backend {
 
   const char* name() const override { return name_; }
   DType operand_type(DType stored) const override;
+  /// Of the values between a product on `input` and `down`.
+  DType hidden_type(const Input& input, const Product& down) const;
   const KernelTable& kernels() const { return kernels_; }
   const IntegerTable& integers() const { return integers_; }
   Machine machine(const Resources& resources) const;
@@ -26,6 +28,10 @@ class CpuBackend final : public Backend {
   void run(const LinearProblem& problem, const Resources& resources) const override;
   void run(const FfnProblem& problem, const Resources& resources) const override;
   void run(const ConvProblem& problem, const Resources& resources) const override;
+  void run(const RouteProblem& problem, const Resources& resources) const override;
+  void run(const GroupedProblem& problem, const Resources& resources) const override;
+  void run(const CombineProblem& problem, const Resources& resources) const override;
+  void run(const MoeProblem& problem, const Resources& resources) const override;
   void run(const NormProblem& problem, const Resources& resources) const override;
   void run(const RopeProblem& problem, const Resources& resources) const override;
 

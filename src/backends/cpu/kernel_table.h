@@ -99,6 +99,9 @@ struct KernelTable {
   void (*merge_results)(const MergeWork& work);
   void (*rank_keys)(const AttentionWork& work, const HeadTensor& head_weights, float* ranks);
   void (*store_row)(Span source, Index width, Span target, std::byte* scale, float* scratch);
+  /// Both read `sums` up to the end of a cache line.
+  void (*add_weighted)(Span source, float weight, Index width, float* sums);
+  void (*store_sums)(const float* sums, Index width, Span target);
   void (*linear)(const LinearWork& work);
   void (*norm)(const NormWork& work);
   void (*rope)(const RopeWork& work);

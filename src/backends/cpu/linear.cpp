@@ -1,25 +1,12 @@
 #include <algorithm>
 
 #include "backends/cpu/prologue.h"
-#include "backends/cpu/scratch.h"
 #include "schedule/plan_cache.h"
-#include "schedule/rowwise.h"
 
 namespace tilefuse {
 namespace {
 
 thread_local PlanCache<LinearShape, LinearPlan> linear_plans(plan_linear);
-
-bool is_paired(const KernelTable& kernels, const LinearProblem& problem) {
-  const auto is_bfloat16 = [](const Product& product) {
-    return has_weights_of(product, DType::kBFloat16);
-  };
-  // Pairing an [in, out] weight takes a pass over it, which one tile of rows does not repay.
-  return kernels.has_bfloat16_unit && problem.input.precision == DType::kBFloat16 &&
-         std::ranges::all_of(problem.all(), is_bfloat16) &&
-         (problem.products[0].term.weight.layout != WeightLayout::kColumns ||
-          problem.rows() > kernels.tile.rows);
-}
 
 /// Runs a linear problem, up to `most_rows` rows at a time, on one plan and one block of scratch.
 class LinearRunner {
@@ -34,14 +21,14 @@ class LinearRunner {
         plan_(plan_for(most_rows)),
         prologue_(backend, problem, paired_, min_of(plan_.pass_rows, most_rows)),
         scratch_(prologue_.shared_floats(), max_of(plan_.scratch.floats, prologue_.worker_floats()),
-                 std::max(plan_.split.workers, prologue_split(most_rows).workers)) {
+                 std::max(plan_.split.workers, prologue_.split(most_rows, machine_).workers)) {
     prologue_.start(problem, scratch_.shared());
   }
 
   void run(Range rows) const {
     for (Index row = rows.begin; row < rows.end; row += plan_.pass_rows) {
       const Range pass{row, min_of(row + plan_.pass_rows, rows.end)};
-      prepare(pass);
+      prologue_.run_pass(problem_, pass, machine_, executor_, scratch_);
       multiply(pass);
     }
   }
@@ -51,18 +38,6 @@ class LinearRunner {
     LinearShape shape = shape_of(problem_, paired_);
     shape.rows = rows;
     return linear_plans.find(shape, machine_);
-  }
-
-  Split prologue_split(Index rows) const {
-    return plan_rowwise(rows, prologue_.row_bytes(), machine_).split;
-  }
-
-  void prepare(Range pass) const {
-    if (prologue_.row_bytes() == 0) return;
-    run_tasks(executor_, prologue_split(pass.size()), pass.size(), [&](Range run, int worker) {
-      prologue_.run(problem_, pass.begin, {pass.begin + run.begin, pass.begin + run.end},
-                    scratch_.shared(), scratch_.of(worker));
-    });
   }
 
   void multiply(Range pass) const {
@@ -128,14 +103,11 @@ void CpuBackend::run(const FfnProblem& problem, const Resources& resources) cons
   const Index rows = problem.input.x.count();
   if (rows == 0) return;
   const Index pass_rows = rows_per_pass(rows, problem.hidden);
-  const DType precision = problem.input.precision;
-  const DType dtype =
-      has_weights_of(problem.down, precision) ? operand_type(precision) : DType::kFloat32;
-  const Buffer memory(Rows::scratch_bytes(dtype, pass_rows, problem.hidden));
-  const Rows hidden = Rows::scratch(memory.data(), dtype, pass_rows, problem.hidden);
+  const ScratchRows memory(hidden_type(problem.input, problem.down), pass_rows, problem.hidden);
+  const Rows& hidden = memory.rows();
 
   LinearProblem up{.input = problem.input, .products = {problem.up}};
-  LinearProblem down{.input = Input::of(hidden), .products = {problem.down}};
+  LinearProblem down{.input = problem.input.followed_by(hidden), .products = {problem.down}};
   up.products[0].out = hidden;
   const LinearRunner up_runner(*this, resources, up, pass_rows);
   const LinearRunner down_runner(*this, resources, down, pass_rows);

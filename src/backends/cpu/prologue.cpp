@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/rowwise.h"
+#include "schedule/rowwise.h"
 
 namespace tilefuse {
 namespace {
@@ -30,6 +31,20 @@ Rows scratch_rows(float* data, DType dtype, Index count, Index width) {
 }
 
 }  // namespace
+
+bool is_paired(const KernelTable& kernels, const LinearProblem& problem) {
+  const auto is_bfloat16 = [](const Product& product) {
+    return has_weights_of(product, DType::kBFloat16);
+  };
+  const Summation summation = problem.input.summation;
+  const bool has_many_rows = summation == Summation::kFastest
+                                 ? problem.rows() > kernels.tile.rows
+                                 : summation == Summation::kAsForManyRows;
+  // Pairing an [in, out] weight takes a pass over it, which one tile of rows does not repay.
+  return kernels.has_bfloat16_unit && problem.input.precision == DType::kBFloat16 &&
+         std::ranges::all_of(problem.all(), is_bfloat16) &&
+         (problem.products[0].term.weight.layout != WeightLayout::kColumns || has_many_rows);
+}
 
 Prologue::Prologue(const CpuBackend& backend, const LinearProblem& problem, bool paired, Index rows)
     : kernels_(backend.kernels()),
@@ -98,6 +113,19 @@ void Prologue::start(const LinearProblem& problem, float* shared) const {
   if (problem.input.norm != nullptr)
     StagedNorm::stage(kernels_, *problem.input.norm, shared + norm_);
   if (problem.rotation != nullptr) stage_turns(*problem.rotation, shared + turns_);
+}
+
+Split Prologue::split(Index rows, const Machine& machine) const {
+  return plan_rowwise(rows, row_bytes_, machine).split;
+}
+
+void Prologue::run_pass(const LinearProblem& problem, Range pass, const Machine& machine,
+                        Executor& executor, const Scratch& scratch) const {
+  if (row_bytes_ == 0) return;
+  run_tasks(executor, split(pass.size(), machine), pass.size(), [&](Range rows, int worker) {
+    run(problem, pass.begin, {pass.begin + rows.begin, pass.begin + rows.end}, scratch.shared(),
+        scratch.of(worker));
+  });
 }
 
 Rows Prologue::join(const Input& input, Range rows, float* scratch) const {

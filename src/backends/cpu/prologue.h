@@ -3,9 +3,13 @@
 #pragma once
 
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/scratch.h"
 #include "schedule/tiling.h"
 
 namespace tilefuse {
+
+/// Whether x and the weights are to be multiplied as pairs of bfloat16.
+bool is_paired(const KernelTable& kernels, const LinearProblem& problem);
 
 class Prologue {
  public:
@@ -14,14 +18,12 @@ class Prologue {
 
   Index shared_floats() const { return shared_.floats(); }
   Index worker_floats() const { return worker_.floats(); }
-  /// What is read and written for one row; 0 if x is used as it is.
-  Index row_bytes() const { return row_bytes_; }
+  Split split(Index rows, const Machine& machine) const;
 
   /// Once before any rows.
   void start(const LinearProblem& problem, float* shared) const;
-  /// `first` is the first row of the pass.
-  void run(const LinearProblem& problem, Index first, Range rows, float* shared,
-           float* scratch) const;
+  void run_pass(const LinearProblem& problem, Range pass, const Machine& machine,
+                Executor& executor, const Scratch& scratch) const;
 
   Operand operand(const Input& input, const Term& term, Index first, const float* shared) const;
   RotationTables rotation(const LinearProblem& problem, const float* shared) const {
@@ -35,6 +37,9 @@ class Prologue {
     Index offset, stride, span_stride;
   };
 
+  /// `first` is the first row of the pass.
+  void run(const LinearProblem& problem, Index first, Range rows, float* shared,
+           float* scratch) const;
   int find_form(const WeightView& weight) const;
   void add_form(const WeightView& weight, Index rows);
   Rows join(const Input& input, Range rows, float* scratch) const;
@@ -48,7 +53,7 @@ class Prologue {
   Index width_;
   DType type_;  ///< Of rows between the steps.
   bool in_place_ = false;
-  Index row_bytes_ = 0;
+  Index row_bytes_ = 0;  ///< What is read and written for one row; 0 if x is used as it is.
   int form_count_ = 0;
   Form forms_[2 * kMaxProducts];
   ScratchLayout shared_, worker_;

@@ -13,6 +13,8 @@ namespace tilefuse {
 
 void StagedNorm::stage(const KernelTable& kernels, const NormProblem& problem, float* memory) {
   kernels.stage_rows(problem.weight, {0, 1}, false, memory, 0);
+  for (Index i = 0; problem.weight_offset != 0 && i < problem.weight.width(); ++i)
+    memory[i] += problem.weight_offset;
   if (!problem.bias) return;
   kernels.stage_rows(problem.bias, {0, 1}, false, memory + floats(problem.bias.width()) / 2, 0);
 }

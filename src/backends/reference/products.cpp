@@ -76,7 +76,7 @@ Values operand_for(const WeightView& weight, const Values& x) {
   return values;
 }
 
-Values multiply(const Term& term, const Values& input, Index row, Index columns) {
+Values sums_of(const Term& term, const Values& input, Index row, Index columns) {
   const Values x = operand_for(term.weight, input);
   Values out(columns);
   for (Index i = 0; i < columns; ++i) {
@@ -92,10 +92,26 @@ Values multiply(const Term& term, const Values& input, Index row, Index columns)
   return out;
 }
 
+void solve_row(const Product& product, const Values& x, Index row, const RopeProblem* rotation) {
+  const Values out = multiply(product, x, row, product.width());
+  if (product.heads == nullptr) return write(product.out.row(row), out);
+  const HeadOutput& heads = *product.heads;
+  const Slot slot = heads.slot_of(row);
+  for (Index head = 0; slot.page >= 0 && head < heads.heads; ++head) {
+    Values values(out.begin() + head * heads.dim, out.begin() + (head + 1) * heads.dim);
+    if (heads.norm != nullptr) values = normalized(*heads.norm, values);
+    store_row(heads.rotates ? rotated(*rotation, row, values) : values,
+              heads.values.row(slot.page, head, slot.token),
+              heads.scales.row(slot.page, head, slot.token).data);
+  }
+}
+
+}  // namespace
+
 Values multiply(const Product& product, const Values& x, Index row, Index columns) {
-  Values out = multiply(product.term, x, row, columns);
+  Values out = sums_of(product.term, x, row, columns);
   const Values factors =
-      product.gated ? multiply(product.factor, x, row, columns) : Values(columns, 1);
+      product.gated ? sums_of(product.factor, x, row, columns) : Values(columns, 1);
   for (Index i = 0; i < columns; ++i) out[i] = activate(product.activation, out[i]) * factors[i];
   return out;
 }
@@ -108,21 +124,6 @@ Values read_input(const Input& input, Index row) {
   }
   return input.norm != nullptr ? normalized(*input.norm, x) : x;
 }
-
-void solve_row(const Product& product, const Values& x, Index row, const RopeProblem* rotation) {
-  const Values out = multiply(product, x, row, product.width());
-  if (product.heads == nullptr) return write(product.out.row(row), out);
-  const HeadOutput& heads = *product.heads;
-  const Slot slot = heads.slot_of(row);
-  for (Index head = 0; slot.page >= 0 && head < heads.heads; ++head) {
-    const Values values(out.begin() + head * heads.dim, out.begin() + (head + 1) * heads.dim);
-    store_row(heads.rotates ? rotated(*rotation, row, values) : values,
-              heads.values.row(slot.page, head, slot.token),
-              heads.scales.row(slot.page, head, slot.token).data);
-  }
-}
-
-}  // namespace
 
 void solve(const LinearProblem& problem) {
   for (Index row = 0; row < problem.rows(); ++row) {

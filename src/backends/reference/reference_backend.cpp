@@ -1,6 +1,7 @@
 #include "backends/reference/reference_backend.h"
 
 #include "backends/reference/attention.h"
+#include "backends/reference/moe.h"
 #include "backends/reference/products.h"
 #include "backends/reference/rowwise.h"
 
@@ -35,6 +36,18 @@ class ReferenceBackend final : public Backend {
     solve(problem);
   }
   void run(const ConvProblem& problem, const Resources& /*resources*/) const override {
+    solve(problem);
+  }
+  void run(const RouteProblem& problem, const Resources& /*resources*/) const override {
+    solve(problem);
+  }
+  void run(const GroupedProblem& problem, const Resources& /*resources*/) const override {
+    solve(problem);
+  }
+  void run(const CombineProblem& problem, const Resources& /*resources*/) const override {
+    solve(problem);
+  }
+  void run(const MoeProblem& problem, const Resources& /*resources*/) const override {
     solve(problem);
   }
   void run(const NormProblem& problem, const Resources& /*resources*/) const override {

@@ -10,7 +10,8 @@ Values normalized(const NormProblem& problem, Values values) {
   for (double& value : values) value -= problem.centered ? mean : 0;
   const double spread = std::sqrt(dot(values, values) / count + problem.eps);
   for (Index i = 0; i < std::ssize(values); ++i) {
-    values[i] = values[i] / spread * get(problem.weight, 0, i) + get(problem.bias, 0, i);
+    const double weight = problem.weight_offset + get(problem.weight, 0, i);
+    values[i] = values[i] / spread * weight + get(problem.bias, 0, i);
   }
   return values;
 }

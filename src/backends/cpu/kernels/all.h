@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/kv_cache.h"
 #include "backends/cpu/kernels/linear.h"
+#include "backends/cpu/kernels/moe.h"
 #include "backends/cpu/kernels/norm.h"
 #include "backends/cpu/kernels/probe.h"
 #include "backends/cpu/kernels/rope.h"
@@ -21,6 +22,8 @@ constexpr KernelTable make_table() {
       .merge_results = merge_results,
       .rank_keys = rank_keys,
       .store_row = store_row,
+      .add_weighted = add_weighted,
+      .store_sums = store_sums,
       .linear = linear,
       .norm = norm,
       .rope = rope,

@@ -124,6 +124,22 @@ TILEFUSE_INLINE void for_each_head(Index dim, Range columns, const Visit& visit)
   }
 }
 
+/// Reads `values`, and writes `normed`, up to the end of a vector.
+inline void normalize_head(const NormProblem& norm, const float* values, Index dim, float* normed) {
+  const Index whole = round_down(dim, kLanes);
+  Vec squares{};
+  for (Index i = 0; i < whole; i += kLanes)
+    squares = multiply_add(load(values + i), load(values + i), squares);
+  double total = sum_lanes(squares);
+  for (Index i = whole; i < dim; ++i) total += values[i] * values[i];
+  const auto scale =
+      static_cast<float>(1 / __builtin_sqrt(total / static_cast<double>(dim) + norm.eps));
+  const float offset = norm.weight_offset;
+  read_span(norm.weight.row(0), dim, [=](Index i, Vec weight) {
+    store(normed + i, load(values + i) * scale * (weight + offset));
+  });
+}
+
 /// Heads that rotate, or go to int8, come whole.
 inline void store_heads(const LinearWork& work, Index row, Range columns, float* values) {
   const HeadOutput& heads = *work.product.heads;
@@ -137,8 +153,11 @@ inline void store_heads(const LinearWork& work, Index row, Range columns, float*
       const RopeProblem& rotation = *work.rotation.problem;
       const float* tables =
           work.rotation.tables + (row - work.term_x.first_row) * rope_table_floats(rotation);
-      source = heads.scales ? span_of(spare + rope_row_floats(heads.dim)) : out;
-      rotate_head(rotation, tables, values + place, heads.dim, spare, source);
+      float* const whole = spare + rope_row_floats(heads.dim);
+      source = heads.scales ? span_of(whole) : out;
+      if (heads.norm != nullptr) normalize_head(*heads.norm, values + place, heads.dim, whole);
+      rotate_head(rotation, tables, heads.norm != nullptr ? whole : values + place, heads.dim,
+                  spare, source);
     }
     if (heads.scales) {
       store_row(source, heads.dim, out, heads.scales.row(slot.page, head, slot.token).data, spare);

@@ -148,6 +148,8 @@ inline double run_whole_steps(const NormTurn& turn, Range range, DType dtype, bo
       squares = run_turn(turn, range, DenseAccess<Codec>{}, DenseAccess<Float32>{});
     } else if (dense_in && dtype == DType::kFloat32 && is_dense(turn.out, DType::kBFloat16, 2)) {
       squares = run_turn(turn, range, DenseAccess<Float32>{}, DenseAccess<BFloat16>{});
+    } else if (dense_in && dtype == DType::kFloat32 && is_dense(turn.out, DType::kFloat16, 2)) {
+      squares = run_turn(turn, range, DenseAccess<Float32>{}, DenseAccess<Float16>{});
     } else {
       squares = run_turn(turn, range, AnyAccess{range.end}, AnyAccess{range.end});
     }
