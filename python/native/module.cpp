@@ -21,7 +21,7 @@ NB_MODULE(_native, module) {
   bind_rowwise(module);
   bind_attention(module);
   bind_page_allocator(module);
-  bind_decoder_layer(module);
-  bind_snapshot(module);
+  bind_layer(module);
+  bind_outline(module);
   bind_tools(module);
 }

@@ -153,6 +153,7 @@ void bind_tools(nb::module_& module) {
   module.def("probe_reads", probe_reads);
   module.def("empty_pool", empty_pool);
   module.def("pool_allocations", [] { return pool_stats().allocations; });
+  module.def("pool_allocated_bytes", [] { return pool_stats().allocated_bytes; });
   module.def("override_context", override_context, "backend"_a = nb::none(),
              "caches"_a = nb::none(), "threads"_a = nb::none());
 }

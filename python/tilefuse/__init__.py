@@ -12,6 +12,7 @@ from tilefuse._attention import (
     select_keys,
 )
 from tilefuse._files.weights import load_weights, save_weights
+from tilefuse._generation.batcher import Batcher, Request, generate
 from tilefuse._moe import grouped_linear, moe, moe_combine, moe_permute, moe_route
 from tilefuse._native import CacheFullError, Weight, empty_pool
 from tilefuse._optimize import FallbackWarning, Report, optimize, report, restore
@@ -26,6 +27,7 @@ __version__ = _version("tilefuse")
 
 __all__ = [
     "BatchNorm",
+    "Batcher",
     "CacheFullError",
     "CacheUsage",
     "FallbackWarning",
@@ -34,6 +36,7 @@ __all__ = [
     "Profile",
     "Record",
     "Report",
+    "Request",
     "RmsNorm",
     "Weight",
     "add_layer_norm",
@@ -44,6 +47,7 @@ __all__ = [
     "conv",
     "empty_pool",
     "ffn",
+    "generate",
     "grouped_linear",
     "layer_norm",
     "linear",

@@ -35,7 +35,7 @@ class Report:
         return "\n".join(lines)
 
 
-def _check_module(op: str, model: object) -> None:
+def check_module(op: str, model: object) -> None:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         raise TypeError(f"{op}: model is a {type(model).__name__}; expected a torch.nn.Module")
@@ -52,12 +52,14 @@ def optimize(
     quantize: str | None = None,
     group_size: int | None = DEFAULT_GROUP_SIZE,
     keep: str | Sequence[str] = (),
+    keep_padding: bool = False,
     verbose: bool = True,
 ) -> Model:
     """Makes a PyTorch model run on tilefuse's kernels, in place, and returns it.
 
-    Llama and GPT-2 decoder layers become one fused call each; in any model, linear layers and norms
-    are replaced. The `report` is printed to standard error unless `verbose` is False.
+    Each layer that the kernels can do whole becomes one fused call. Elsewhere, attention, experts,
+    feed-forward blocks, linear layers and norms are replaced one by one. The `report` is printed to
+    standard error unless `verbose` is False.
 
     Args:
         quantize: "w8a8", "w8a16", "w4a8" or "w4a16", for the weights of linear layers. The output
@@ -65,9 +67,13 @@ def optimize(
             it, the parameters stay as and where they are.
         group_size: as in `tilefuse.quantize`.
         keep: names of modules whose weights are not quantized. `*` stands for any text.
+        keep_padding: has text encoders compute the padded positions too, as stock code does.
+            By default their hidden states are zeros.
     """
-    _check_module("optimize", model)
+    check_module("optimize", model)
     check_scheme("optimize", quantize)
+    if not isinstance(keep_padding, bool):
+        raise TypeError(f"optimize: keep_padding is {keep_padding!r}; expected True or False")
     is_chosen = group_size != DEFAULT_GROUP_SIZE
     from tilefuse._hf.model import replace_modules
 
@@ -82,7 +88,7 @@ def optimize(
     elif is_chosen or keep:
         name = "keep" if keep else "group_size"
         raise ValueError(f"optimize: {name} was given without quantize; expected both or neither")
-    replace_modules(model)
+    replace_modules(model, keep_padding)
     if verbose:
         print(report(model), file=sys.stderr)
     return model
@@ -90,7 +96,7 @@ def optimize(
 
 def restore(model: Model) -> Model:
     """Undoes `optimize`, in place, and returns the model. Quantized weights stay rounded."""
-    _check_module("restore", model)
+    check_module("restore", model)
     from tilefuse._hf.model import restore_modules
 
     restore_modules(model)
@@ -99,7 +105,7 @@ def restore(model: Model) -> Model:
 
 def report(model: object) -> Report:
     """What runs on tilefuse in the model as it is now, and what does not and why."""
-    _check_module("report", model)
+    check_module("report", model)
     from tilefuse._hf.model import inspect_modules
 
     return Report(*inspect_modules(model))

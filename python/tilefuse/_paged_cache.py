@@ -33,7 +33,7 @@ class CacheUsage:
         return self.pages - self.used_pages
 
 
-def _whole(op: str, name: str, value: Any, least: int = 0) -> int:
+def whole_number(op: str, name: str, value: Any, least: int = 0) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -50,7 +50,7 @@ def _wholes(op: str, name: str, values: Any) -> list[int]:
         raise TypeError(
             f"{op}: {name} is a {type(values).__name__}; expected a list of whole numbers"
         )
-    return [_whole(op, f"one of {name}", value) for value in values]
+    return [whole_number(op, f"one of {name}", value) for value in values]
 
 
 def _framework_of(dtype: Any) -> tuple[Any, Any]:
@@ -90,7 +90,7 @@ class PagedCache:
         layers: int = 1,
     ) -> None:
         def size(name: str, value: int) -> int:
-            return _whole("PagedCache", name, value, 1)
+            return whole_number("PagedCache", name, value, 1)
 
         self._slots = (
             size("pages", pages),
@@ -158,9 +158,10 @@ class PagedCache:
 
     def fork(self, sequence: int, length: int | None = None) -> int:
         """A new sequence that shares the first `length` tokens of another; by default, all."""
-        parent = _whole("fork", "sequence", sequence)
+        parent = whole_number("fork", "sequence", sequence)
         return self._allocator.fork(
-            parent, self.length(parent) if length is None else _whole("fork", "length", length)
+            parent,
+            self.length(parent) if length is None else whole_number("fork", "length", length),
         )
 
     def extend(self, sequences: Iterable[int], counts: Iterable[int] | int = 1) -> tuple[Any, Any]:
@@ -191,15 +192,16 @@ class PagedCache:
     def truncate(self, sequence: int, length: int) -> None:
         """Keeps only the first `length` tokens."""
         self._allocator.truncate(
-            _whole("truncate", "sequence", sequence), _whole("truncate", "length", length)
+            whole_number("truncate", "sequence", sequence),
+            whole_number("truncate", "length", length),
         )
 
     def free(self, sequence: int) -> None:
         """Ends a sequence. Its number is never used again."""
-        self._allocator.free(_whole("free", "sequence", sequence))
+        self._allocator.free(whole_number("free", "sequence", sequence))
 
     def length(self, sequence: int) -> int:
-        return self._allocator.length(_whole("length", "sequence", sequence))
+        return self._allocator.length(whole_number("length", "sequence", sequence))
 
     def usage(self) -> CacheUsage:
         nbytes = sum(store.nbytes for store in self._stores)

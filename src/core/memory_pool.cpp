@@ -80,6 +80,7 @@ class Pool {
       return data;
     }
     ++stats_.allocations;
+    stats_.allocated_bytes += capacity;
     return nullptr;
   }
 

@@ -35,7 +35,8 @@ class Buffer {
 };
 
 struct PoolStats {
-  Index allocations = 0;  ///< Requests that the pool could not serve from what it kept.
+  Index allocations = 0;      ///< Requests that the pool could not serve from what it kept.
+  Index allocated_bytes = 0;  ///< For those.
   Index pooled_bytes = 0;
 };
 

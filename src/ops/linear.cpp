@@ -140,6 +140,11 @@ Dims linear_shape(const Tensor& x, const Weight& weight, const LinearOptions& op
 
 void linear(std::span<const Tensor> x, const Weight& weight, const Tensor& out,
             const LinearOptions& options, const Context& context) {
+  linear(x, weight, out, options, Summation::kFastest, context);
+}
+
+void linear(std::span<const Tensor> x, const Weight& weight, const Tensor& out,
+            const LinearOptions& options, Summation summation, const Context& context) {
   const Checks checks("linear");
   Term term = checked_term(checks, {"weight", weight, {"bias", options.bias}},
                            checked_parts(checks, x), "x");
@@ -162,6 +167,7 @@ void linear(std::span<const Tensor> x, const Weight& weight, const Tensor& out,
   const Index width = width_after(checks, options.activation, "weight", weight);
   LinearProblem problem{.input = input.get(),
                         .products = {Product::of(term, options.activation, width)}};
+  problem.input.summation = summation;
   HeadOutput heads;
   if (options.heads) {
     problem.products[0].heads = &(heads = head_output(out));

@@ -48,6 +48,9 @@ Dims shape_in_heads(const Checks& checks, const Tensor& x, Index heads, Index di
 /// For a tensor of that shape.
 HeadOutput head_output(const Tensor& out);
 
+void linear(std::span<const Tensor> x, const Weight& weight, const Tensor& out,
+            const LinearOptions& options, Summation summation, const Context& context);
+
 /// Checks the weights, biases and activation. Leaves the input, the residual and the output empty.
 FfnProblem ffn_problem(const Checks& checks, Index depth, const Weight& up, const Weight& down,
                        const FfnOptions& options);

@@ -10,6 +10,7 @@ import transformers
 
 from tilefuse._cli import models
 from tilefuse._cli.main import main
+from tilefuse._cli.output import printable
 from tiny_models import llama
 
 
@@ -166,3 +167,33 @@ def test_bench_counts_what_a_fusion_saves(run):
         == 2 * fusion["tilefuse"]["bytes_written"]
         == 4 * 512 * 768
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("prompts.txt", "ab\r\n\r\ncde\r\nf\r\n", "utf-16"),
+        ("prompts.txt", "ab\ncde\nf", "utf-8-sig"),
+        ("prompts.JSONL", '"ab"\n{"id": 2, "prompt": "cde"}\n\n"f"\n', "utf-8"),
+    ],
+)
+def test_a_file_of_prompts_gives_what_each_gives_alone(run, folder, tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    command = ("generate", folder, "--max-new-tokens", 5)
+    expected = {p: run(*command, "--prompt", p, "--json")["text"] for p in ("ab", "cde", "f")}
+    command += ("--prompts", tmp_path / name, "--batch-size", 2)
+    assert {r["prompt"]: r["text"] for r in run(*command, "--json")["results"]} == expected
+    assert run(*command) == printable("".join(f"> {p}\n{text}\n" for p, text in expected.items()))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('"a"\n{"text": "b"}', "line 2 has no text"),
+        ("\n\na", "line 3 is not valid JSON"),
+        (" \n", "is empty"),
+    ],
+)
+def test_a_bad_line_of_prompts_is_named(run, tmp_path, text, message):
+    (tmp_path / "prompts.jsonl").write_text(text)
+    assert message in run("generate", "x", "--prompts", tmp_path / "prompts.jsonl", status=1)

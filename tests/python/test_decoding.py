@@ -23,8 +23,13 @@ IDS = token_ids(2, 90)
 
 @pytest.fixture
 def calls(monkeypatch):
-    seen, original = [], _native.decoder_layers
-    monkeypatch.setattr(_native, "decoder_layers", lambda *rest: seen.append(1) or original(*rest))
+    seen, original = [], _native.layers
+
+    def layers(recipes, *rest):
+        seen.extend([1] * (len(recipes) > 1))
+        return original(recipes, *rest)
+
+    monkeypatch.setattr(_native, "layers", layers)
     return seen
 
 

@@ -1,18 +1,21 @@
 """An optimized model is still an ordinary module, and says when it leaves work to PyTorch."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 
+import peft
 import pytest
 import torch
 
 import tilefuse
 from support import assert_close, assert_same_bits
-from tiny_models import gpt2, llama, token_ids
+from tiny_models import DECODERS, gpt2, llama, operators_of, token_ids
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-every_family = pytest.mark.parametrize("family", [llama, gpt2])
+every_family = pytest.mark.parametrize("family", DECODERS.values(), ids=DECODERS)
 IDS = token_ids(2, 11)
 
 
@@ -21,9 +24,7 @@ def optimized(model):
 
 
 def fused_layers(model):
-    with tilefuse.profile() as profile:
-        model(IDS)
-    return [record.op for record in profile.records].count("ffn")
+    return operators_of(lambda: model(IDS)).count("qkv")
 
 
 @every_family
@@ -56,7 +57,9 @@ def test_copies_and_pickles_stay_optimized(family):
 def test_save_pretrained_gives_a_stock_checkpoint(family, tmp_path):
     model = optimized(family())
     model.save_pretrained(tmp_path)
-    assert_same_bits(type(model).from_pretrained(tmp_path)(IDS).logits, family()(IDS).logits)
+    implementation = model.config._attn_implementation
+    loaded = type(model).from_pretrained(tmp_path, attn_implementation=implementation)
+    assert_same_bits(loaded(IDS).logits, family()(IDS).logits)
 
 
 @every_family
@@ -127,3 +130,57 @@ def test_autocast_is_left_to_stock():
 def test_a_compiler_sees_stock_operators():
     compiled = torch.compile(optimized(llama()), backend="eager", fullgraph=True)
     assert_close(compiled(IDS, use_cache=False).logits, llama()(IDS).logits)
+
+
+@every_family
+def test_a_change_of_type_after_the_first_call(family):
+    model = optimized(family())
+    model(IDS)
+    assert fused_layers(model.to(torch.float16)) == 2
+    assert_same_bits(model(IDS).logits, optimized(family().half())(IDS).logits)
+
+
+def test_weights_that_stop_being_tied_are_told_apart():
+    model, stock = llama(), llama()
+    mlp = model.model.layers[0].mlp
+    own, mlp.up_proj.weight = mlp.up_proj.weight, mlp.gate_proj.weight
+    optimized(model)(IDS)
+    mlp.up_proj.weight = own
+    assert_close(model(IDS).logits, stock(IDS).logits, stages=2)
+
+
+def test_a_replaced_weight_and_a_deleted_model_are_freed_at_once():
+    model = optimized(llama())
+    model.generate(IDS, max_new_tokens=3)
+    mlp = model.model.layers[0].mlp
+    old, kept = weakref.ref(mlp.up_proj.weight), weakref.ref(mlp.down_proj.weight)
+    gc.disable()
+    try:
+        mlp.up_proj.weight = torch.nn.Parameter(mlp.up_proj.weight * 2)
+        assert old() is None
+        del model, mlp
+        assert kept() is None
+    finally:
+        gc.enable()
+
+
+def with_lora(model):
+    torch.manual_seed(3)
+    config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval()
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_lora_adapters_apply_and_merging_them_fuses_the_layers_again(before):
+    stock = with_lora(llama())
+    model = optimized(with_lora(llama())) if before else with_lora(optimized(llama()))
+    expected = stock(IDS).logits
+    assert (expected - llama()(IDS).logits).abs().max() > 0.1
+    with pytest.warns(tilefuse.FallbackWarning, match="_proj is a peft"):
+        found = model(IDS).logits
+    assert_close(found, expected, stages=2)
+    with pytest.warns(tilefuse.FallbackWarning), model.disable_adapter():
+        assert_close(model(IDS).logits, llama()(IDS).logits, stages=2)
+    merged = model.merge_and_unload()
+    assert fused_layers(merged) == 2
+    assert_close(merged(IDS).logits, expected, stages=2)

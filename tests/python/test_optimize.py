@@ -9,24 +9,17 @@ import transformers
 import tilefuse
 from support import assert_close, assert_same_bits
 from tilefuse import _native
-from tiny_models import gpt2, llama, token_ids
+from tiny_models import DECODERS, decoder, gpt2, llama, padded_batch, pair, token_ids
 
 pytestmark = [
     pytest.mark.filterwarnings("error::tilefuse.FallbackWarning"),
     pytest.mark.usefixtures("no_grad"),
 ]
-every_family = pytest.mark.parametrize("family", [llama, gpt2])
+every_family = pytest.mark.parametrize("family", DECODERS.values(), ids=DECODERS)
 
-
-def pair(family, **options):
-    stock = family(**options)
-    return stock, tilefuse.optimize(copy.deepcopy(stock), verbose=False)
-
-
-def padded_batch(side):
-    mask = (torch.arange(37) < torch.tensor([[37], [20], [1]])).long()
-    mask = mask.flip(1) if side == "left" else mask
-    return {"input_ids": token_ids(3, 37) * mask, "attention_mask": mask}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+LLAMA_3 = DYNAMIC | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3["original_max_position_embeddings"] = 32
 
 
 @pytest.mark.parametrize(
@@ -37,6 +30,14 @@ def padded_batch(side):
         (llama, {"head_dim": 32, "hidden_act": "gelu", "rms_norm_eps": 0.1}),
         (llama, {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
         (llama, {"attn_implementation": "eager"}),
+        (llama, {"rope_parameters": LLAMA_3}),
+        (llama, {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}}),
+        (llama, {"rope_parameters": DYNAMIC, "max_position_embeddings": 16}),
+        *((family, {}) for family in DECODERS.values() if family not in (llama, gpt2)),
+        (decoder("mistral"), {"sliding_window": 1, "attn_implementation": "eager"}),
+        (decoder("qwen3"), {"head_dim": 20, "attention_bias": True, "tie_word_embeddings": True}),
+        (decoder("qwen3_moe"), {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+        (decoder("gemma2"), {"attn_logit_softcapping": None}),
         (gpt2, {}),
         (gpt2, {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
         (gpt2, {"scale_attn_weights": False, "activation_function": "relu"}),
@@ -48,7 +49,7 @@ def test_logits_match_stock(isa, family, options):
     ids = token_ids(2, 45)
     with tilefuse.profile() as profile:
         logits = model(ids).logits
-    assert [record.op for record in profile.records].count("attention") == 2
+    assert [record.op for record in profile.records].count("qkv") == 2
     assert_close(logits, stock(ids).logits, stages=2)
 
 
@@ -58,7 +59,10 @@ def test_16_bit_models_are_as_near_to_float32_as_stock(isa, family, dtype):
     stock, model = (one.to(dtype) for one in pair(family))
     ids = token_ids(2, 45)
     exact = copy.deepcopy(stock).float()(ids).logits
-    ours, theirs = ((one(ids).logits - exact).norm() for one in (model, stock))
+    errors = [(one(ids).logits - exact).norm(dim=-1) for one in (model, stock)]
+    # Rounding may send a token to another expert, which is then most of the norm.
+    has_experts = hasattr(model.config, "num_experts_per_tok")
+    ours, theirs = (error.median() if has_experts else error.norm() for error in errors)
     assert ours <= 1.05 * theirs
 
 
@@ -113,7 +117,7 @@ def test_a_prompt_in_pieces(family, static):
     assert_close(torch.cat(pieces, 1), stock(ids).logits, stages=2)
 
 
-@every_family
+@pytest.mark.parametrize("family", [llama, gpt2])
 def test_a_cache_can_be_copied_cropped_and_handed_to_stock(family):
     stock, model = pair(family)
     ids = token_ids(1, 12)
@@ -138,26 +142,30 @@ def test_hidden_states_are_recorded(family):
     assert_close(torch.stack(found), torch.stack(expected), stages=2)
 
 
-def test_a_steady_decode_step_allocates_no_scratch():
-    _, model = pair(llama)
+def test_router_logits_come_from_stock_and_only_while_they_are_asked_for():
+    stock, model = pair(DECODERS["mixtral"])
+    ids = token_ids(1, 7)
+    with pytest.warns(tilefuse.FallbackWarning):
+        found = model(ids, output_router_logits=True)
+    assert_close(found.router_logits[1], stock(ids, output_router_logits=True).router_logits[1], 2)
+    assert_close(model(ids).logits, found.logits, stages=2)
+
+
+@every_family
+def test_a_step_of_generation_is_one_call(family, monkeypatch):
+    _, model = pair(family)
+    sizes, original = [], _native.layers
+    monkeypatch.setattr(_native, "layers", lambda *a: sizes.append(len(a[0])) or original(*a))
+    model.generate(**padded_batch("left"), max_new_tokens=4)
+    assert sizes == [1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("family", [llama, DECODERS["qwen3_moe"]])
+def test_a_steady_decode_step_allocates_no_scratch(family):
+    _, model = pair(family)
     cache = transformers.DynamicCache(config=model.config)
     counts = []
     for token in token_ids(1, 30).split(1, 1):
         model(token, cache=cache)
         counts.append(_native.pool_allocations())
     assert counts[-1] == counts[5]
-
-
-def test_another_family_gets_its_linear_layers_and_norms():
-    config = transformers.BertConfig(
-        vocab_size=120,
-        hidden_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=40,
-    )
-    stock, model = pair(lambda: transformers.BertModel(config).eval())
-    report = tilefuse.report(model)
-    assert report.replaced["pooler.dense"] == "linear"
-    assert "fused only as part of" in report.left["encoder.layer.0.attention.self"]
-    assert_close(model(token_ids(2, 9))[0], stock(token_ids(2, 9))[0], stages=2)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import tilefuse
 from support import assert_close, assert_same_bits, every_scheme, randn
-from tiny_models import gpt2, llama, token_ids
+from tiny_models import DECODERS, gpt2, llama, token_ids
 
 pytestmark = [
     pytest.mark.filterwarnings("error::tilefuse.FallbackWarning"),
@@ -181,3 +182,21 @@ def test_a_token_out_of_range_is_an_index_error():
 def test_nothing_to_quantize_is_said():
     with pytest.warns(UserWarning, match="no linear layer"):
         quantized(nn.Linear(4, 4).double())
+
+
+@every_scheme
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_experts_are_quantized_saved_and_restored(kind, scheme, tmp_path):
+    ids = token_ids(2, 11)
+    model = tilefuse.optimize(DECODERS[kind](), quantize=scheme, verbose=False)
+    assert not any("experts" in name for name, _ in model.named_parameters())
+    assert model.state_dict().keys() == DECODERS[kind]().state_dict().keys()
+    logits = model(ids).logits
+    tilefuse.save(model, tmp_path / "out")
+    for clone in (
+        tilefuse.load(tmp_path / "out", verbose=False),
+        pickle.loads(pickle.dumps(model)),
+    ):
+        assert_same_bits(clone(ids).logits, logits)
+    if scheme.endswith("a16"):
+        assert_close(logits, tilefuse.restore(model)(ids).logits, stages=2)

@@ -2,9 +2,11 @@
 
 import argparse
 import codecs
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tilefuse._weights import SCHEMES
 
@@ -37,7 +39,8 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=whole_number(1, 4096), help="default: PyTorch's")
 
 
-def add_generation(parser: argparse.ArgumentParser, *, prompt_required: bool) -> None:
+def add_generation(parser: argparse.ArgumentParser, *, prompt_required: bool) -> Any:
+    """Returns the group of options that give the prompt."""
     prompt = parser.add_mutually_exclusive_group(required=prompt_required)
     prompt.add_argument("--prompt", help="the text to answer or continue")
     prompt.add_argument("--prompt-file", type=Path, help="the same, from a UTF-8 or UTF-16 file")
@@ -48,6 +51,7 @@ def add_generation(parser: argparse.ArgumentParser, *, prompt_required: bool) ->
     parser.add_argument("--dtype", choices=DTYPE_BYTES, help="default: the checkpoint's")
     parser.add_argument("--quantize", choices=SCHEMES, help="default: as the checkpoint is")
     add_threads(parser)
+    return prompt
 
 
 def read_text(path: Path) -> str:
@@ -78,3 +82,25 @@ def prompt_of(args: argparse.Namespace) -> str | None:
     if prompt is not None and re.search("[\ud800-\udfff]", prompt):
         raise ValueError("--prompt has bytes that are not valid in this locale; expected UTF-8")
     return prompt
+
+
+def _json_prompt(place: str, line: str) -> str:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place} is not valid JSON: {error}") from None
+    prompt = value.get("prompt") if isinstance(value, dict) else value
+    if not isinstance(prompt, str) or not prompt or re.search("[\ud800-\udfff]", prompt):
+        raise ValueError(f'{place} has no text; expected a string, or an object with a "prompt"')
+    return prompt
+
+
+def read_prompts(path: Path) -> dict[str, str]:
+    """One for each line that is not blank, under the name that errors give it."""
+    numbered = enumerate(read_text(path).split("\n"), 1)
+    lines = {f"{path}, line {number}": line for number, line in numbered if line.strip()}
+    if not lines:
+        raise ValueError(f"{path} is empty; expected a prompt on each line")
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        return {place: _json_prompt(place, line) for place, line in lines.items()}
+    return lines

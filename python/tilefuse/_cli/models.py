@@ -152,6 +152,14 @@ def context_limit(model: Any) -> int:
     return getattr(model.config, "max_position_embeddings", None) or sys.maxsize
 
 
+def check_fits(model: Any, name: str, tokens: int, count: int) -> None:
+    if tokens + count > context_limit(model):
+        raise ValueError(
+            f"{name} has {tokens} tokens and --max-new-tokens is {count}; "
+            f"the model takes {context_limit(model)} in all"
+        )
+
+
 class Clock:
     """A streamer for `generate` that notes when each token comes, and passes it on."""
 
@@ -185,11 +193,7 @@ class Generation:
 def generate(
     model: Any, prompt: list[int], count: int, streamer: Any = None, **options: Any
 ) -> Generation:
-    if len(prompt) + count > context_limit(model):
-        raise ValueError(
-            f"the prompt has {len(prompt)} tokens and --max-new-tokens is {count}; "
-            f"the model takes {context_limit(model)} in all"
-        )
+    check_fits(model, "the prompt", len(prompt), count)
     ids = torch.tensor([prompt])
     clock = Clock(streamer)
     options = {"do_sample": False, "num_beams": 1, **options}

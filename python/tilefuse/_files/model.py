@@ -15,7 +15,7 @@ from tilefuse._files.access import check_new_folder, in_place_of, read_json
 from tilefuse._files.checkpoint import OUR_FILE, list_tensors
 from tilefuse._files.weights import VERSION, read_weights, write_weights
 from tilefuse._hf import quantized
-from tilefuse._hf.replacement import SLOT
+from tilefuse._hf.replacement import slots_of
 from tilefuse._native import Weight
 
 # Buffers that checkpoints used to hold, and that models now make for themselves.
@@ -26,7 +26,7 @@ def stored_values(model: Any) -> dict[str, Any]:
     """As `state_dict`, but shared values are one object, and quantized weights stay quantized."""
     values = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        own = {"weight": module.__dict__[SLOT].weight} if SLOT in module.__dict__ else {}
+        own = {key: slot.weight for key, slot in slots_of(module).items()}
         for key, value in (own | module._parameters | module._buffers).items():
             if value is not None and key not in module._non_persistent_buffers_set:
                 values[f"{name}.{key}".lstrip(".")] = value
@@ -112,7 +112,7 @@ class _Filler:
         """The empty weight of this name, as [out, in]."""
         module, key, full_name = self._place(name)
         cls = quantized.quantized_class_of(module)
-        if cls is None or key != "weight":
+        if cls is None or key not in cls.quantized_names:
             raise ValueError("the model has no linear layer of that name")
         return self._empty[full_name].T if cls.transposed else self._empty[full_name]
 
@@ -135,7 +135,7 @@ class _Filler:
             )
         if isinstance(value, Weight):
             quantized.install(
-                module, self._slots.setdefault(id(value), quantized.Slot(value, True))
+                module, key, self._slots.setdefault(id(value), quantized.Slot(value, True))
             )
             self._filled.add(full_name)
         elif full_name in self._filled and not torch.equal(empty, value.to(empty.dtype)):

@@ -12,6 +12,7 @@ from tilefuse._hf.replacement import (
     check_tensor,
     weight_and_bias,
 )
+from tilefuse._hf.summation import linear_as_for_few_rows
 
 
 class Leaf(Replacement):
@@ -20,8 +21,8 @@ class Leaf(Replacement):
         check_tensor("a weight", weight)
         return [weight, bias]
 
-    def tilefuse_dtype(self, weight: Any) -> Any:
-        return weight.dtype
+    def tilefuse_dtype(self) -> Any:
+        return self._parameters["weight"].dtype
 
     def tilefuse_run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -32,7 +33,7 @@ class Leaf(Replacement):
             raise UnsupportedError(f"a {type(self).__name__} got {len(inputs)} arguments")
         parts = self.tilefuse_parts()
         check_call(inputs[0], parts)
-        if inputs[0].dtype is not self.tilefuse_dtype(parts[0]):
+        if inputs[0].dtype is not self.tilefuse_dtype():
             raise UnsupportedError("an input and a weight differ in type")
         return self.tilefuse_run(inputs[0], *parts)
 
@@ -41,6 +42,8 @@ class Linear(Leaf):
     summary = "linear"
 
     def tilefuse_run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if linear_as_for_few_rows.get():
+            return _native.linear_as_for_few_rows(x, weight, bias)
         return _native.linear(x, weight, bias, None, None, None, None)
 
 
@@ -49,13 +52,6 @@ class Conv1D(Leaf):
 
     def tilefuse_run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _native.linear(x, weight.T, bias, None, None, None, None)
-
-
-class RmsNorm(Leaf):
-    summary = "rms_norm"
-
-    def tilefuse_run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _native.rms_norm(x, weight, self.variance_epsilon, None)
 
 
 class LayerNorm(Leaf):

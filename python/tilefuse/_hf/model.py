@@ -2,55 +2,89 @@
 
 import functools
 import importlib
+import inspect
+import sys
 from typing import Any
 
 from torch import Tensor, nn
 
+from tilefuse._hf import padding
 from tilefuse._hf.replacement import (
-    SLOT,
     STOCK_OF,
     Replacement,
+    UnrecognisedError,
     UnsupportedError,
     check_tensor,
+    slots_of,
     stand_in,
 )
 from tilefuse._weights import describe
 
-# By exact class, since a subclass may compute anything. Names, so that a family's code is imported
-# only when a model has it.
-_REPLACEMENTS = {
+# By exact class, since a subclass may compute anything.
+_LEAVES = {
     "torch.nn.modules.linear.Linear": "leaves.Linear",
     "torch.nn.modules.normalization.LayerNorm": "leaves.LayerNorm",
     "transformers.pytorch_utils.Conv1D": "leaves.Conv1D",
-    "transformers.models.llama.modeling_llama.LlamaRMSNorm": "leaves.RmsNorm",
-    "transformers.models.llama.modeling_llama.LlamaDecoderLayer": "llama.LlamaLayer",
-    "transformers.models.llama.modeling_llama.LlamaModel": "decoding.LlamaModel",
-    "transformers.models.gpt2.modeling_gpt2.GPT2Block": "gpt2.Gpt2Layer",
 }
 
 
+def _likely_kind(stock: Any) -> str | None:
+    """Only which pattern to try. What the module computes decides whether it is replaced."""
+    name = stock.__name__
+    if not stock.__module__.startswith("transformers.models."):
+        return _LEAVES.get(f"{stock.__module__}.{stock.__qualname__}")
+    transformers = sys.modules["transformers"]
+    code = getattr(inspect.unwrap(stock.forward), "__code__", None)
+    kinds = {
+        "decoding.Model": issubclass(stock, transformers.PreTrainedModel)
+        and name.endswith("Model"),
+        "blocks.Experts": hasattr(stock, "_apply_gate"),
+        "attention.Attention": code and "ALL_ATTENTION_FUNCTIONS" in code.co_names,
+        "layer.Layer": issubclass(stock, transformers.GradientCheckpointingLayer),
+        "blocks.Norm": name.endswith("Norm"),
+        "blocks.FeedForward": name.endswith(("MLP", "FFN", "FeedForward", "ActDense")),
+    }
+    return next((kind for kind, fits in kinds.items() if fits), None)
+
+
 @functools.cache
-def replacement_for(stock: type) -> type | None:
-    place = _REPLACEMENTS.get(f"{stock.__module__}.{stock.__qualname__}")
-    if place is None or stock in STOCK_OF:
+def replacement_for(stock: type) -> Any:
+    place = None if stock in STOCK_OF else _likely_kind(stock)
+    if place is None:
         return None
+    # By name, so that a model without transformers does not import it.
     module, name = place.split(".")
-    mixin = getattr(importlib.import_module(f"tilefuse._hf.{module}"), name)
-    return stand_in(mixin, stock)
+    return stand_in(getattr(importlib.import_module(f"tilefuse._hf.{module}"), name), stock)
 
 
-def replace_modules(model: Any) -> None:
-    # Every class is found first, so that a failed import leaves the model as it was.
-    found = [(module, replacement_for(module.__class__)) for module in model.modules()]
+def _why_unrecognised(replacement: Any, module: Any) -> str | None:
+    try:
+        replacement.tilefuse_check(module)
+    except UnrecognisedError as reason:
+        return str(reason)
+    except UnsupportedError:
+        pass  # A hook or dropout, say, may be gone by the time that it runs.
+    return None
+
+
+def replace_modules(model: Any, keep_padding: bool) -> None:
+    # Every class is found first, so that a failure leaves the model as it was.
+    candidates = ((module, replacement_for(module.__class__)) for module in model.modules())
+    found = [(m, new) for m, new in candidates if new and not _why_unrecognised(new, m)]
     for module, replacement in found:
-        if replacement is not None:
-            module.__class__ = replacement
+        module.__class__ = replacement
+    skipping = set() if keep_padding else padding.modules_that_may_skip(model)
+    for module in model.modules():
+        module.__dict__.pop(padding.FLAG, None)
+        if module in skipping and getattr(module, "may_skip_padding", False):
+            module.__dict__[padding.FLAG] = True
 
 
 def restore_modules(model: Any) -> None:
     parameters: dict[Any, Any] = {}
     for module in model.modules():
-        if SLOT in module.__dict__:
+        module.__dict__.pop(padding.FLAG, None)
+        if slots_of(module):
             from tilefuse._hf.quantized import uninstall
 
             uninstall(module, parameters)
@@ -71,12 +105,14 @@ def _why_left(module: Any) -> str | None:
         except UnsupportedError as reason:
             return str(reason)
         return None
-    if issubclass(replacement_for(module.__class__) or object, Replacement):
-        return "optimize has not been applied to it"
+    if issubclass(replacement := replacement_for(module.__class__) or object, Replacement):
+        return _why_unrecognised(replacement, module) or "optimize has not been applied to it"
     if isinstance(module, nn.Embedding):
         return "a table lookup, with nothing to fuse"
-    if name.endswith("Attention"):
-        return f"{name} is fused only as part of a Llama or GPT-2 layer"
+    if name.endswith("Attention") and not any(
+        type(part).__name__.endswith("Attention") for part in module.children()
+    ):
+        return f"{name} does not use transformers' attention interface"
     if any(parameter is not None for parameter in module._parameters.values()):
         return f"{name} has no kernel"
     return None
@@ -92,8 +128,9 @@ def inspect_modules(model: Any) -> tuple[dict[str, str], dict[str, str]]:
         if reason := _why_left(module):
             left[name] = reason
         elif isinstance(module, Replacement):
-            slots = (inner.__dict__.get(SLOT) for inner in module.modules())
-            schemes = dict.fromkeys(describe(slot.weight) for slot in slots if slot)
-            replaced[name] = ", ".join([module.summary, *schemes])
-            inside_replaced.update(module.modules())
+            covered = list(module.modules()) if module.covers_parts else [module]
+            slots = (slot for inner in covered for slot in slots_of(inner).values())
+            schemes = dict.fromkeys(describe(slot.weight) for slot in slots)
+            replaced[name] = ", ".join([module.tilefuse_summary(), *schemes])
+            inside_replaced.update(covered)
     return replaced, left

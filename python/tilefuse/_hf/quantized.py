@@ -21,7 +21,10 @@ from tilefuse._hf.replacement import (
     Replacement,
     UnsupportedError,
     check_call,
+    slot_key,
+    slots_of,
     stand_in,
+    stock_class,
     weight_and_bias,
 )
 from tilefuse._native import Weight
@@ -40,28 +43,29 @@ class Slot:
 
 
 class WeightProxy(Tensor):
-    """What `module.weight` gives: its shape and type cost nothing, and any use dequantizes it."""
+    """What a quantized weight's attribute gives: its shape is free, and any use expands it."""
 
     module: "Quantized"
+    key: str
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls: Any, module: "Quantized") -> Any:
+    def __new__(cls: Any, module: "Quantized", key: str) -> Any:
         like = module._buffers[LIKE]
-        shape = module.tilefuse_shape()
+        shape = module.tilefuse_shape(key)
         proxy = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        proxy.module = module
+        proxy.module, proxy.key = module, key
         return proxy
 
     def __repr__(self) -> str:
-        return repr(self.module.__dict__[SLOT].weight)
+        return repr(slots_of(self.module)[self.key].weight)
 
     @classmethod
     def __torch_dispatch__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0].module)
+            return cls(args[0].module, args[0].key)
         given = dict(zip((a.name for a in function._schema.arguments), args, strict=False))
         for argument in function._schema.arguments:
             value = given.get(argument.name, (kwargs or {}).get(argument.name))
@@ -73,7 +77,7 @@ class WeightProxy(Tensor):
         message = "tilefuse: stock PyTorch reads a quantized weight, which expands it every time"
         warnings.warn(message, FallbackWarning, stacklevel=1)
         args, kwargs = pytree.tree_map_only(
-            cls, lambda proxy: proxy.module.tilefuse_values(), (args, kwargs or {})
+            cls, lambda proxy: proxy.module.tilefuse_values(proxy.key), (args, kwargs or {})
         )
         return function(*args, **kwargs)
 
@@ -81,57 +85,66 @@ class WeightProxy(Tensor):
 class Quantized(Replacement):
     transposed: ClassVar[bool] = False
     """Whether the stock weight is [in, out]."""
+    quantized_names: ClassVar[tuple[str, ...]] = ("weight",)
 
-    @property
-    def weight(self) -> Tensor:
-        return WeightProxy(self)
+    def __getattr__(self, name: str) -> Any:
+        is_quantized = slot_key(name) in self.__dict__
+        return WeightProxy(self, name) if is_quantized else super().__getattr__(name)
 
-    def tilefuse_shape(self) -> tuple[int, ...]:
-        shape: tuple[int, ...] = self.__dict__[SLOT].weight.shape
+    def tilefuse_dtype(self) -> Any:
+        return self._buffers[LIKE].dtype
+
+    def tilefuse_shape(self, key: str) -> tuple[int, ...]:
+        shape: tuple[int, ...] = slots_of(self)[key].weight.shape
         return shape[::-1] if self.transposed else shape
 
-    def tilefuse_values(self) -> Tensor:
+    def tilefuse_values(self, key: str) -> Tensor:
         """The weight as the stock module would hold it."""
-        weight, like = self.__dict__[SLOT].weight, self._buffers[LIKE]
+        weight, like = slots_of(self)[key].weight, self._buffers[LIKE]
         dtype = like.dtype if like.dtype in FLOAT_TYPES else torch.float32
         values = weight.dequantize(out=torch.empty(weight.shape, dtype=dtype, device="cpu"))
         return (values.T.contiguous() if self.transposed else values).to(like)
 
-    def tilefuse_assign(self, values: Tensor) -> None:
-        if tuple(values.shape) != self.tilefuse_shape():
+    def tilefuse_assign(self, key: str, values: Tensor) -> None:
+        if tuple(values.shape) != self.tilefuse_shape(key):
             raise ValueError(
-                f"a quantized weight has shape {list(self.tilefuse_shape())}, and got "
+                f"a quantized weight has shape {list(self.tilefuse_shape(key))}, and got "
                 f"{list(values.shape)}; to change its shape, call tilefuse.restore(model) first"
             )
-        slot = self.__dict__[SLOT]
+        slot = slots_of(self)[key]
         if isinstance(values, WeightProxy) and values.module.transposed == self.transposed:
-            slot.weight = values.module.__dict__[SLOT].weight
+            slot.weight = slots_of(values.module)[values.key].weight
             return
         values = values.detach().to(
             "cpu", values.dtype if values.dtype in FLOAT_TYPES else torch.float32
         )
         # Values that came from `state_dict` may have been rounded, and must not be rounded again.
-        if not torch.equal(values, self.tilefuse_values().to(values)):
+        if not torch.equal(values, self.tilefuse_values(key).to(values)):
             old = slot.weight
             zero_points = old.scheme.startswith("w4") or old.group_size is not None
             settings = (old.scheme, old.group_size, zero_points, old.input_scale)
             slot.weight = _native.quantize(values.T if self.transposed else values, *settings)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.tilefuse_assign(value) if name == "weight" else super().__setattr__(name, value)
+        is_quantized = slot_key(name) in self.__dict__
+        self.tilefuse_assign(name, value) if is_quantized else super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self.tilefuse_values()
+        for key in slots_of(self):
+            destination[prefix + key] = self.tilefuse_values(key)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
-        key = f"{prefix}weight"
-        try:
-            self.tilefuse_assign(state[key]) if key in state else missing.append(key)
-        except ValueError as error:
-            errors.append(f"{key}: {error}")
-        others = {name: value for name, value in state.items() if name != key}
+        others = dict(state)
+        for key in slots_of(self):
+            name = prefix + key
+            try:
+                self.tilefuse_assign(key, others.pop(name)) if name in state else missing.append(
+                    name
+                )
+            except ValueError as error:
+                errors.append(f"{name}: {error}")
         super()._load_from_state_dict(others, prefix, *rest)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -149,9 +162,6 @@ _outside_the_graph = torch.compiler.disable(Replacement.forward)
 class Linear(Quantized, leaves.Linear):
     def tilefuse_parts(self) -> list[Any]:
         return list(weight_and_bias(self.__dict__))
-
-    def tilefuse_dtype(self, weight: Any) -> Any:
-        return self._buffers[LIKE].dtype
 
 
 class Conv1D(Linear):
@@ -187,31 +197,34 @@ _MIXINS = {
 
 @functools.cache
 def quantized_class_for(stock: type) -> Any:
-    mixin = _MIXINS.get(f"{stock.__module__}.{stock.__qualname__}")
+    mixin: Any = _MIXINS.get(f"{stock.__module__}.{stock.__qualname__}")
+    if stock.__module__.startswith("transformers.models.") and hasattr(stock, "_apply_gate"):
+        from tilefuse._hf.blocks import QuantizedExperts as mixin
     return None if mixin is None else stand_in(mixin, stock)
 
 
 def quantized_class_of(module: Any) -> Any:
     """What the module would become, or None."""
-    return quantized_class_for(STOCK_OF.get(module.__class__, module.__class__))
+    return quantized_class_for(stock_class(module))
 
 
-def install(module: Any, slot: Slot) -> None:
-    """Gives up the module's weight parameter for the slot."""
-    like = module._parameters.pop("weight").new_empty(0, requires_grad=False)
+def install(module: Any, key: str, slot: Slot) -> None:
+    """Gives up one of the module's parameters for the slot."""
+    like = module._parameters.pop(key).new_empty(0, requires_grad=False)
     module.register_buffer(LIKE, like, persistent=False)
-    module.__dict__[SLOT] = slot
+    module.__dict__[slot_key(key)] = slot
     module.__class__ = quantized_class_of(module)
 
 
 def uninstall(module: Any, parameters: dict[Slot, nn.Parameter]) -> None:
     """`parameters` has those that other modules have got back, so that sharing survives."""
-    slot = module.__dict__[SLOT]
-    if slot not in parameters:
-        parameters[slot] = nn.Parameter(module.tilefuse_values(), slot.requires_grad)
+    slots = slots_of(module)
+    for key, slot in slots.items():
+        if slot not in parameters:
+            parameters[slot] = nn.Parameter(module.tilefuse_values(key), slot.requires_grad)
+        del module.__dict__[slot_key(key)]
     module.__class__ = STOCK_OF[type(module)]
-    del module.__dict__[SLOT]
     delattr(module, LIKE)
     others = dict(module._parameters)
     module._parameters.clear()
-    module._parameters.update(weight=parameters[slot], **others)
+    module._parameters.update({key: parameters[slot] for key, slot in slots.items()}, **others)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilefuse import _native
 from tilefuse._hf import quantized
-from tilefuse._hf.replacement import SLOT, UnsupportedError, check_tensor, weight_and_bias
+from tilefuse._hf.replacement import SLOT, UnsupportedError, check_tensor, slots_of, weight_and_bias
 from tilefuse._native import Weight
 from tilefuse._weights import describe, with_scheme
 
@@ -26,31 +26,34 @@ def _is_kept(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in patterns)
 
 
-def _can_hold_codes(module: Any) -> bool:
-    if quantized.quantized_class_of(module) is None or "forward" in module.__dict__:
+def _can_hold_codes(module: Any, key: str) -> bool:
+    cls = quantized.quantized_class_of(module)
+    if cls is None or key not in cls.quantized_names or "forward" in module.__dict__:
         return False
     try:
-        check_tensor("a weight", weight_and_bias(module.__dict__)[0])
+        check_tensor("a weight", module._parameters[key])
+        cls.tilefuse_check(module) if key != "weight" else weight_and_bias(module.__dict__)
     except UnsupportedError:
         return False
-    return getattr(module, "max_norm", None) is None
+    return getattr(module, "max_norm", None) is None and not getattr(module, "is_transposed", False)
 
 
-def _owners_of_weights(model: Any, keep: Sequence[str]) -> list[list[Any]]:
-    """For each weight that can be quantized, the modules that share it."""
-    owners: dict[int, list[Any]] = defaultdict(list)
+def _owners_of_weights(model: Any, keep: Sequence[str]) -> list[dict[Any, str]]:
+    """For each weight that can be quantized, the modules that share it and their names for it."""
+    owners: dict[int, dict[Any, str]] = defaultdict(dict)
     refused = set()
     for name, module in model.named_modules(remove_duplicate=False):
         for key, parameter in module._parameters.items():
-            if key != "weight" or _is_kept(name, keep) or not _can_hold_codes(module):
+            if _is_kept(name, keep) or not _can_hold_codes(module, key):
                 refused.add(id(parameter))
-            elif module not in owners[id(parameter)]:
-                owners[id(parameter)].append(module)
+            else:
+                owners[id(parameter)][module] = key
     found = []
-    for key, modules in owners.items():
+    for identity, modules in owners.items():
         classes = [quantized.quantized_class_of(module) for module in modules]
-        is_multiplied = any(issubclass(cls, quantized.Linear) for cls in classes)
-        if key not in refused and is_multiplied and len({cls.transposed for cls in classes}) == 1:
+        is_multiplied = not all(issubclass(cls, quantized.Embedding) for cls in classes)
+        is_one_layout = len({cls.transposed for cls in classes}) == 1
+        if identity not in refused and is_multiplied and is_one_layout:
             found.append(modules)
     return found
 
@@ -61,9 +64,8 @@ def _slots_to_convert(
     """Weights that are quantized already can change only whether activations are rounded."""
     head = getattr(output_head(model), "__dict__", {}).get(SLOT)
     slots: dict[Any, None] = {}
-    for name, module in model.named_modules():
-        slot = module.__dict__.get(SLOT)
-        if slot is None or slot is head or _is_kept(name, keep):
+    for name, slot in ((n, s) for n, m in model.named_modules() for s in slots_of(m).values()):
+        if slot is head or _is_kept(name, keep):
             continue
         weight: Weight = slot.weight
         if str(weight.scheme)[:2] != scheme[:2] or groups - {weight.group_size}:
@@ -102,9 +104,10 @@ def quantize_modules(
         )
     # One at a time, and the large head last, so that memory is freed before much is taken.
     for owners in sorted(found, key=lambda owners: head in owners):
-        parameter = owners[0]._parameters["weight"]
-        values = parameter.T if quantized.quantized_class_of(owners[0]).transposed else parameter
+        first, key = next(iter(owners.items()))
+        parameter = first._parameters[key]
+        values = parameter.T if quantized.quantized_class_of(first).transposed else parameter
         settings = HEAD_SETTINGS if head in owners else (scheme, group_size, has_nibbles, None)
         slot = quantized.Slot(_native.quantize(values, *settings), parameter.requires_grad)
-        for module in owners:
-            quantized.install(module, slot)
+        for module, key in owners.items():
+            quantized.install(module, key, slot)

@@ -23,7 +23,7 @@ State = dict[str, Any]
 """A module's `__dict__`. Its attributes are several times slower, and a decode step reads 2000."""
 
 SLOT = "_tilefuse_slot"
-"""In a quantized module's state, the holder of its weight."""
+"""In a quantized module's state, the holder of its `weight`."""
 
 STOCK_OF: dict[type, type] = {}
 """The class that each replacement stands in for."""
@@ -33,8 +33,35 @@ class UnsupportedError(Exception):
     """The kernels cannot stand in for this module or this call. The message says why."""
 
 
+class UnrecognisedError(UnsupportedError):
+    """The module computes something else than the kernels do, whatever it is called with."""
+
+
+def stock_class(module: Any) -> Any:
+    return STOCK_OF.get(type(module), type(module))
+
+
+def slot_key(name: str) -> str:
+    return SLOT if name == "weight" else f"{SLOT}_{name}"
+
+
+def slots_of(module: Any) -> dict[str, Any]:
+    """The holders of its quantized weights, by the names that those had as parameters."""
+    state, names = module.__dict__, getattr(type(module), "quantized_names", ())
+    return {name: state[slot_key(name)] for name in names if slot_key(name) in state}
+
+
+def warn_of_fallback(reason: object) -> None:
+    message = f"tilefuse: part of the model runs in stock PyTorch, because {reason}"
+    warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
 class StandIn(nn.Module):
     """Comes before the stock class among a replaced module's bases."""
+
+    @classmethod
+    def tilefuse_check(cls, module: Any) -> None:
+        """Raises UnrecognisedError for a stock module that this class should not replace."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _new_optimized, (STOCK_OF[type(self)],), self.__getstate__()
@@ -44,6 +71,11 @@ class Replacement(StandIn):
     """Runs on the kernels, or else warns and runs the stock code."""
 
     summary: ClassVar[str]
+    covers_parts: ClassVar[bool] = True
+    """Whether the kernels do the work of its submodules too."""
+
+    def tilefuse_summary(self) -> str:
+        return self.summary
 
     def tilefuse_parts(self) -> list[Any]:
         """What the kernels need of the module as it is now. Raises UnsupportedError."""
@@ -59,8 +91,7 @@ class Replacement(StandIn):
             try:
                 return self.tilefuse_forward(*args, **kwargs)
             except UnsupportedError as reason:
-                message = f"tilefuse: part of the model runs in stock PyTorch, because {reason}"
-            warnings.warn(message, FallbackWarning, stacklevel=1)
+                warn_of_fallback(reason)
         return super().forward(*args, **kwargs)
 
 

@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from tilefuse import _native
 from tilefuse._cli.bench.workloads import Workload
-from tilefuse._cli.models import random_llama
 
 CHECKED_ROWS = 8
 MIN_SAMPLE_SECONDS = 0.004
@@ -88,7 +87,7 @@ def inputs(workload: Workload) -> list[Any]:
         case "tiny_attention", _:
             shapes = [(1, 1, 1, 16)] * 3
         case _:
-            return [torch.randint(49152, workload.sizes[:1], generator=torch.manual_seed(0))]
+            raise ValueError(f"{workload.name} has no tensors of its own")
     torch.manual_seed(0)
     tensors = [torch.randn(shape) for shape in shapes]
     if workload.kind in ("linear", "quantized", "conv"):
@@ -105,10 +104,6 @@ def right_with(workload: Workload, dequantized: Any) -> Any:
     x, _, bias = inputs(workload)
     weight = torch.as_tensor(dequantized).double()
     return functional.gelu(functional.linear(last_rows(x), weight, bias.double()))
-
-
-def last_logits(workload: Workload, model: Any) -> Any:
-    return model(inputs(workload)[0][None], logits_to_keep=1).logits[0].double()
 
 
 def torch_conv(workload: Workload, x: Any, weight: Any, bias: Any) -> Any:
@@ -128,10 +123,8 @@ def round_to_nearest(weight: Any, levels: int, group: int) -> tuple[Any, Any, An
 
 @functools.cache
 def right_answer(workload: Workload) -> Any:
-    """The last rows of the result in float64; for a model, stock float32's last logits."""
+    """The last rows of the result in float64."""
     first, *others = inputs(workload)
-    if workload.kind in ("prompt", "decode"):
-        return last_logits(workload, random_llama(torch.float32))
     if workload.kind == "conv":
         return last_rows(torch_conv(workload, *(tensor.double() for tensor in (first, *others))))
     x, rest = last_rows(first), [tensor.double() for tensor in others]

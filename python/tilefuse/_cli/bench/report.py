@@ -1,5 +1,6 @@
 """Judging a workload's timings against its target, and showing them."""
 
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ Row = dict[str, Any]
 
 def judge(workload: Workload, timings: dict[str, Any], isa: str) -> Row:
     contenders = timings["contenders"]
-    ours = contenders["tilefuse"]["best"]
+    ours = contenders["tilefuse"]["best"] if contenders else math.nan
     peers = {name: c["best"] for name, c in contenders.items() if c["library"] != "tilefuse"}
     best_peer = min(peers, key=peers.__getitem__, default=None)
     share = timings["floor"] / ours if timings["floor"] else None
@@ -46,6 +47,7 @@ def judge(workload: Workload, timings: dict[str, Any], isa: str) -> Row:
     return {
         "workload": workload.name,
         "tokens": workload.tokens,
+        "counted": workload.counted,
         "unit": workload.unit,
         **timings,
         "share_of_ceiling": share,
@@ -60,7 +62,7 @@ def judge(workload: Workload, timings: dict[str, Any], isa: str) -> Row:
 def _times(row: Row, name: str) -> str:
     best, median = (row["contenders"][name][key] for key in ("best", "median"))
     if row["tokens"]:
-        return f"{row['tokens'] / best:.1f} ({row['tokens'] / median:.1f}) tokens/s"
+        return f"{row['tokens'] / best:.1f} ({row['tokens'] / median:.1f}) {row['counted']}/s"
     return f"{format_seconds(best)} ({format_seconds(median)})"
 
 

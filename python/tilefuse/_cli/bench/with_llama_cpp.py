@@ -11,13 +11,12 @@ import llama_cpp
 import numpy as np
 import torch
 
-from tilefuse._cli.bench import ggml
+from tilefuse._cli.bench import ggml, whole_models
 from tilefuse._cli.bench.cases import (
     Entries,
     Entry,
     cold_copies,
     inputs,
-    last_logits,
     right_with,
     seconds_of,
     timed,
@@ -74,43 +73,58 @@ def _write_gguf(model: Any, path: Path, kind: Any) -> None:
     writer.close()
 
 
-def _model_entry(path: Path, flash: bool, workload: Workload, right: Any) -> Entry:
-    threads = torch.get_num_threads()
-    model = llama_cpp.Llama(
-        str(path),
-        n_ctx=1024,
-        n_threads=threads,
-        n_threads_batch=threads,
-        flash_attn=flash,
-        use_mmap=False,
-        verbose=False,
-    )
-    ids = inputs(workload)[0].tolist()
+class _Context:
+    """Its C interface, since the Python class has only one sequence."""
 
-    def read(tokens: list[int], after: int) -> Any:
-        model.n_tokens = after
-        model.eval(tokens)
-        logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
-        return np.ctypeslib.as_array(logits, (1, 49152))
+    def __init__(self, path: Path, flash: bool, sequences: int, length: int) -> None:
+        self._model = llama_cpp.Llama(str(path), n_ctx=64, use_mmap=False, verbose=False)
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.n_seq_max, settings.n_ctx = sequences, sequences * (length + 256)
+        settings.n_batch = sequences * length
+        settings.flash_attn_type = int(flash)
+        self._context = llama_cpp.llama_init_from_model(self._model.model, settings)
+        self._batch = llama_cpp.llama_batch_init(settings.n_batch, 0, 1)
+
+    def read(self, rows: list[list[int]], after: int) -> Any:
+        """The last logits of each sequence, which first forgets all but `after` tokens."""
+        batch, count = self._batch, len(rows[0])
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, after, -1)
+        batch.n_tokens = len(rows) * count
+        for i in range(batch.n_tokens):
+            sequence, place = divmod(i, count)
+            batch.token[i], batch.pos[i] = rows[sequence][place], after + place
+            batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = 1, sequence, place == count - 1
+        if llama_cpp.llama_decode(self._context, batch):
+            raise OSError("llama.cpp could not run a batch")
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(rows), 49152))
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+        self._model.close()
+
+
+def _model_entry(path: Path, flash: bool, workload: Workload, right: Any) -> Entry:
+    batch, length = workload.sizes[:2]
+    context, ids = _Context(path, flash, batch, length), whole_models.token_ids(workload).tolist()
 
     def decode_steps() -> None:
-        token = ids[0]
-        for step in range(workload.sizes[1]):
-            token = int(read([token], len(ids) + step).argmax())
+        tokens = [row[:1] for row in ids]
+        for step in range(workload.sizes[2]):
+            tokens = context.read(tokens, length + step).argmax(1)[:, None].tolist()
 
     def sample() -> float:
         if workload.kind == "prompt":
-            return seconds_of(lambda: read(ids, 0))
-        return seconds_of(decode_steps) / workload.sizes[1]
+            return seconds_of(lambda: context.read(ids, 0))
+        return seconds_of(decode_steps) / workload.sizes[2]
 
-    answer = (
-        read(ids, 0)
-        if workload.kind == "prompt"
-        else (read(ids, 0), read(ids[-1:], len(ids) - 1))[1]
-    )
+    answer = context.read(ids, 0)
+    if workload.kind == "decode":
+        answer = context.read([row[-1:] for row in ids], length - 1)
     name = f"llama.cpp {_TYPE_OF[workload.scheme].name}{', flash' if flash else ''}"
     entry = Entry(name, sample, answer.copy(), right=right)
-    weakref.finalize(entry, model.close)
+    weakref.finalize(entry, context.close)
     return entry
 
 
@@ -119,8 +133,9 @@ def prompt(workload: Workload) -> Entries:
         path = Path(folder) / "model.gguf"
         model = random_llama(torch.float32)
         _write_gguf(model, path, _TYPE_OF[workload.scheme])
+        right = whole_models.read_prompt(workload, model)[1]
         for flash in (False, True):
-            yield _model_entry(path, flash, workload, last_logits(workload, model))
+            yield _model_entry(path, flash, workload, right)
 
 
 decode = prompt

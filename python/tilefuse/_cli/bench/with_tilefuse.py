@@ -8,10 +8,19 @@ from typing import Any
 import torch
 
 import tilefuse
-from tilefuse._cli.bench import fusions, with_torch
-from tilefuse._cli.bench.cases import Entries, cold_copies, inputs, last_logits, right_with, timed
+from tilefuse._cli.bench import experts as expert_layer
+from tilefuse._cli.bench import fusions, whole_models, with_torch
+from tilefuse._cli.bench.cases import (
+    Entries,
+    Entry,
+    cold_copies,
+    inputs,
+    right_with,
+    seconds_of,
+    timed,
+)
 from tilefuse._cli.bench.variants import VARIANTS
-from tilefuse._cli.bench.workloads import Workload
+from tilefuse._cli.bench.workloads import EXPERTS, Workload
 from tilefuse._cli.models import random_llama
 
 
@@ -93,13 +102,68 @@ def tiny_attention(workload: Workload) -> Entries:
     yield timed("tilefuse", lambda _: tilefuse.attention(q, k, v))
 
 
-def prompt(workload: Workload) -> Entries:
+def _llama(workload: Workload) -> tuple[Any, Any]:
+    """The model, and the right logits for the weights as it has them."""
     model = random_llama(torch.bfloat16)
     tilefuse.optimize(model, quantize=workload.scheme or None, verbose=False)
-    entry = with_torch.model_entry("tilefuse", model, workload)
-    if workload.scheme:
-        entry.right = last_logits(workload, tilefuse.restore(copy.deepcopy(model).float()))
-    yield entry
+    stock = tilefuse.restore(
+        copy.deepcopy(model).float() if workload.scheme else random_llama(torch.float32)
+    )
+    return model, whole_models.read_prompt(workload, stock)[1]
 
 
-decode = prompt
+def prompt(workload: Workload) -> Entries:
+    model, right = _llama(workload)
+    yield whole_models.prompt_entry("tilefuse", model, workload, right)
+
+
+def _batcher_entry(model: Any, workload: Workload, right: Any) -> Entry:
+    """One request goes on for each prompt, and holds it in the cache for the next to share."""
+    batch, context, steps = workload.sizes
+    prompts = whole_models.token_ids(workload)
+    batcher = tilefuse.Batcher(model, batch_size=batch, cache_tokens=2 * batch * (context + 256))
+    requests: list[tilefuse.Request] = []
+
+    def sample() -> float:
+        earlier, requests[:] = (
+            list(requests),
+            [batcher.add(ids, max_new_tokens=192) for ids in prompts],
+        )
+        for request in earlier:
+            batcher.cancel(request)
+        while not all(request.tokens for request in requests):
+            batcher.step()
+        return seconds_of(lambda: [batcher.step() for _ in range(steps)]) / steps
+
+    # It gives tokens, not logits: each must be as good as the best.
+    sample()
+    chosen = right.gather(1, torch.tensor([request.tokens[:1] for request in requests]))
+    return Entry("tilefuse, Batcher", sample, chosen, right=right.amax(1, True))
+
+
+def decode(workload: Workload) -> Entries:
+    model, right = _llama(workload)
+    cache = whole_models.read_prompt(workload, model)[0]
+    yield whole_models.decode_entry("tilefuse", model, workload, cache, right)
+    yield _batcher_entry(model, workload, right)
+
+
+def encoder(workload: Workload) -> Entries:
+    model = whole_models.random_encoder(torch.float32)
+    tilefuse.optimize(model, quantize=workload.scheme or None, verbose=False)
+    yield whole_models.encoder_entry("tilefuse", model)
+
+
+def _experts(name: str, workload: Workload, router: Any, *matrices: Any) -> Entry:
+    def route(x: Any) -> Any:
+        return tilefuse.moe_route(tilefuse.linear(x, router), EXPERTS[1])
+
+    return expert_layer.entry(
+        name, workload, torch.bfloat16, route, lambda *given: tilefuse.moe(*given, *matrices)
+    )
+
+
+def experts(workload: Workload) -> Entries:
+    """`optimize` leaves weights as they are, so that is the entry that counts."""
+    yield _experts("tilefuse", workload, *expert_layer.weights())
+    yield _experts("tilefuse, packed", workload, *map(tilefuse.pack, expert_layer.weights()))

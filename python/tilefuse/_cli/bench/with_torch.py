@@ -1,5 +1,6 @@
 """PyTorch's entries: float32, float32 with oneDNN-packed weights, and the 16-bit type."""
 
+import copy
 import math
 import warnings
 from dataclasses import replace
@@ -7,10 +8,12 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from transformers import DynamicCache
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from tilefuse._cli import models
-from tilefuse._cli.bench import fusions
+from tilefuse._cli.bench import experts as expert_layer
+from tilefuse._cli.bench import fusions, whole_models
 from tilefuse._cli.bench.cases import (
     Entries,
     Entry,
@@ -18,12 +21,11 @@ from tilefuse._cli.bench.cases import (
     inputs,
     right_with,
     round_to_nearest,
-    seconds_of,
     timed,
     torch_conv,
 )
 from tilefuse._cli.bench.variants import VARIANTS
-from tilefuse._cli.bench.workloads import UNFUSED, Workload
+from tilefuse._cli.bench.workloads import EXPERTS, UNFUSED, Workload
 
 
 def _types(workload: Workload) -> list[tuple[str, Any]]:
@@ -195,25 +197,43 @@ def tiny_attention(workload: Workload) -> Entries:
     yield timed("PyTorch float32", lambda _: functional.scaled_dot_product_attention(q, k, v))
 
 
-def model_entry(name: str, model: Any, workload: Workload) -> Entry:
-    ids = inputs(workload)[0][None]
-    if workload.kind == "prompt":
-        logits = model(ids, logits_to_keep=1).logits[0]
-        return Entry(name, lambda: seconds_of(lambda: model(ids, logits_to_keep=1)), logits)
-
-    def sample() -> float:
-        result = models.generate(model, ids[0].tolist(), workload.sizes[1] + 1)
-        return result.seconds_per_token or math.nan
-
-    # The answer comes from a decode step, which is what is timed.
-    cache = DynamicCache(config=model.config)
-    model(ids[:, :-1], None, None, cache, logits_to_keep=1)
-    return Entry(name, sample, model(ids[:, -1:], None, None, cache).logits[0])
-
-
 def prompt(workload: Workload) -> Entries:
+    right = whole_models.read_by_stock(workload)[1]
     for name, dtype in _types(workload):
-        yield model_entry(name, models.random_llama(dtype), workload)
+        yield whole_models.prompt_entry(name, models.random_llama(dtype), workload, right)
 
 
-decode = prompt
+def decode(workload: Workload) -> Entries:
+    """Reading a long prompt in bfloat16 can take a minute, so both types start from one cache."""
+    read, right = whole_models.read_by_stock(workload)
+    for name, dtype in _types(workload):
+        cache = copy.deepcopy(read)
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
+        yield whole_models.decode_entry(name, models.random_llama(dtype), workload, cache, right)
+
+
+def encoder(workload: Workload) -> Entries:
+    for name, dtype in _types(replace(workload, dtype="bfloat16")):
+        yield whole_models.encoder_entry(name, whole_models.random_encoder(dtype))
+
+
+def _experts(name: str, workload: Workload, implementation: str, weights: list[Any]) -> Entry:
+    count, top_k, width, hidden = EXPERTS
+    sizes = {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": hidden}
+    config = Qwen3MoeConfig(
+        hidden_size=width, norm_topk_prob=True, experts_implementation=implementation, **sizes
+    )
+    with torch.device("meta"):
+        block = Qwen3MoeSparseMoeBlock(config)
+    keys = ("gate.weight", "experts.gate_up_proj", "experts.down_proj")
+    block.load_state_dict(dict(zip(keys, weights, strict=True)), assign=True)
+    dtype = weights[0].dtype
+    return expert_layer.entry(name, workload, dtype, lambda x: block.gate(x)[1:], block.experts)
+
+
+def experts(workload: Workload) -> Entries:
+    for name, dtype in _types(workload):
+        weights = [weight.to(dtype) for weight in expert_layer.weights()]
+        for implementation in ("eager", "grouped_mm"):
+            yield _experts(f"{name}, {implementation}", workload, implementation, weights)

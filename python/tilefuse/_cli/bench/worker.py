@@ -1,10 +1,8 @@
 """What runs inside a contender's process. Functions here are called through a process pool."""
 
 import importlib
-import re
 import signal
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ import torch
 import tilefuse
 from tilefuse import _native
 from tilefuse._cli import info
-from tilefuse._cli.bench import cases
+from tilefuse._cli.bench import cases, memory
 from tilefuse._cli.bench.workloads import Workload
 
 TURN_SECONDS = 0.2
@@ -74,16 +72,5 @@ def ceilings(unit: str) -> tuple[float, float]:
 
 
 def extra_bytes(workload: Workload) -> int:
-    """The peak of resident memory during one attention call, less its inputs and output."""
-
-    def resident(field: str) -> int:
-        status = Path("/proc/self/status").read_text()
-        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
-
-    q, k, v = cases.inputs(workload)
-    out = torch.zeros_like(q)
-    tilefuse.empty_pool()
-    Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
-    before = resident("VmRSS")
-    tilefuse.attention(q, k, v, causal=bool(workload.sizes[-1]), out=out)
-    return resident("VmHWM") - before
+    found: int = getattr(memory, workload.kind)(workload)
+    return found

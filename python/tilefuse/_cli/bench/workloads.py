@@ -14,6 +14,7 @@ class Workload:
     bytes: float = 0
     tokens: int = 0
     """Per call, for workloads that are reported as a rate."""
+    counted: str = "tokens"
     must_share: float | None = None
     """Of the ceiling."""
     must_multiple: float | None = None
@@ -131,23 +132,64 @@ _FUSIONS = (
 _PROMPT = Workload(
     "llama prompt of 512",
     "prompt",
-    (512,),
+    (1, 512),
     flops=2 * (512 * _LAYER_WEIGHTS + _HEAD_WEIGHTS) + 30 * 2 * 576 * 512 * 512,
     bytes=_MODEL_BYTES,
     tokens=512,
     must_multiple=1.3,
     rival="PyTorch",
 )
-_DECODE = Workload(
-    "llama generate, context 128",
-    "decode",
-    (128, 32),
-    flops=_MODEL_BYTES,
-    bytes=_MODEL_BYTES + 30 * 4 * 192 * 144,
-    tokens=1,
-    must_multiple=2.5,
+
+
+def _decode(name: str, batch: int, context: int, multiple: float, rival: str) -> Workload:
+    steps = 32
+    keys = batch * (context + steps // 2)
+    return Workload(
+        f"llama generate, {name}",
+        "decode",
+        (batch, context, steps),
+        flops=batch * _MODEL_BYTES + 30 * 4 * 576 * keys,
+        bytes=_MODEL_BYTES + 30 * 4 * 192 * keys,
+        tokens=batch,
+        must_multiple=multiple,
+        rival=rival,
+    )
+
+
+_DECODE = _decode("context 128", 1, 128, 2.5, "PyTorch")
+
+# 60% of the padded batch is text.
+TEXT_LENGTHS = [round(51 + 205 * i / 31) for i in range(32)]
+_ENCODER = Workload(
+    "minilm, 32 texts of mixed length",
+    "encoder",
+    dtype="float32",
+    flops=sum(6 * (24 * 384**2 * n + 4 * 384 * n * n) for n in TEXT_LENGTHS),
+    tokens=len(TEXT_LENGTHS),
+    counted="texts",
+    must_multiple=2.2,
     rival="PyTorch",
 )
+
+EXPERTS = (64, 8, 2048, 768)
+"""How many, how many for each token, their width and their hidden width."""
+
+
+def _experts(tokens: int) -> Workload:
+    count, top_k, width, hidden = EXPERTS
+    return Workload(
+        f"experts, top 8 of 64, 2048x768 M{tokens}",
+        "experts",
+        (tokens,),
+        flops=2 * tokens * width * (3 * top_k * hidden + count),
+        bytes=2 * width * (3 * min(tokens * top_k, count) * hidden + count),
+        must_share=0.75,
+    )
+
+
+def _converting(scheme: str) -> Workload:
+    name = f"memory of llama, optimize{f' to {scheme}' if scheme else ''}"
+    return Workload(name, "converting", must_extra_bytes=_MODEL_BYTES // 5, scheme=scheme)
 
 
 def _in_w4a8(workload: Workload, multiple: float) -> Workload:
@@ -213,6 +255,15 @@ WORKLOADS = (
     ),
     _PROMPT,
     _DECODE,
+    replace(_DECODE, name=f"{_DECODE.name}, to llama.cpp", must_multiple=1, rival="llama.cpp"),
+    _decode("context 2048", 1, 2048, 1.2, "llama.cpp"),
+    _decode("batch 8, context 512", 8, 512, 3, "PyTorch"),
     _in_w4a8(_PROMPT, 2),
     _in_w4a8(_DECODE, 1),
+    _ENCODER,
+    replace(_ENCODER, name=_ENCODER.name.replace("minilm", "minilm w8a8"), scheme="w8a8"),
+    _experts(512),
+    _experts(1),
+    *map(_converting, ("", "w8a8", "w4a8")),
+    Workload("memory of llama, 32 steady steps", "steady_steps", (128, 32), must_extra_bytes=0),
 )

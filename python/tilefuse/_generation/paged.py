@@ -1,0 +1,179 @@
+"""Running many sequences through a fused decoder at once, on a paged cache.
+
+A prompt's tokens always take the kernels for many rows, and new tokens those for few. So no token's
+result depends on the batch, on how a prompt was cut into steps, or on who wrote a shared prefix.
+"""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilefuse._generation.batcher import Request
+from tilefuse._hf import summation
+from tilefuse._hf.decoding import Model, PagedStep, Stack, activations_like, stack_of
+from tilefuse._hf.recognition.layer import CACHE_NAME
+from tilefuse._hf.recognition.rebinding import is_library
+from tilefuse._hf.replacement import UnsupportedError
+from tilefuse._paged_cache import PagedCache
+
+PAGE_SIZE = 16
+PROMPT_TOKENS_PER_STEP = 512
+"""Enough for products at full speed, and few enough that running requests do not wait long."""
+
+Scored = list[tuple[Request, Tensor]]
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def _decoder_of(model: Any) -> tuple[Any, Stack]:
+    name = type(model).__name__
+    decoder = next((part for part in model.children() if isinstance(part, Model)), None)
+    is_plain = is_library(type(model).__module__) and name.endswith(("CausalLM", "LMHeadModel"))
+    if decoder is None or not is_plain:
+        raise UnsupportedError(f"this {name} is not a decoder that optimize has fused whole")
+    stack = stack_of(decoder)
+    if len({(layer.attention.kv_heads, layer.attention.dim) for layer in stack.recipe.layers}) > 1:
+        raise UnsupportedError("its layers have heads of different sizes")
+    for rotary in filter(None, stack.recipe.rotaries):
+        kind = str(getattr(stack.members[rotary.module], "rope_type", ""))
+        if "dynamic" in kind or "longrope" in kind:
+            raise UnsupportedError(f"its rotary scaling, {kind}, depends on the longest prompt")
+    return decoder, stack
+
+
+def _common_length(one: Any, other: Any) -> int:
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+class PagedRunner:
+    def __init__(
+        self, model: Any, batch_size: int, cache_tokens: int | None, requests: list[Request]
+    ) -> None:
+        decoder, stack = _decoder_of(model)
+        layers, dtype = stack.recipe.layers, activations_like(decoder).dtype
+        heads, dim = layers[0].attention.kv_heads, layers[0].attention.dim
+        page_bytes = 2 * len(layers) * heads * PAGE_SIZE * dim * dtype.itemsize
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self._most_pages = _pages(cache_tokens or 0) or memory // 4 // page_bytes
+        self._batch_size = batch_size
+        longest = _pages(max(map(_size_of, requests)))
+        # Twice what is needed now, so that growing is rare. Untouched pages take no memory.
+        self._pages = max(min(2 * batch_size * longest, self._most_pages), longest)
+        self._cache = PagedCache(
+            pages=self._pages,
+            kv_heads=heads,
+            dim=dim,
+            dtype=dtype,
+            page_size=PAGE_SIZE,
+            layers=len(layers),
+        )
+        self._model = model
+        self._sequences: dict[Request, int] = {}
+        self._prompts: dict[int, Any] = {}
+        """Of the running sequences, and of the finished ones that are still in the cache."""
+        self._finished: list[int] = []
+
+    def is_too_small(self, request: Request) -> bool:
+        """Whether a batch of such requests would want a larger cache, and could have one."""
+        pages = _pages(_size_of(request))
+        return self._pages < max(min(self._batch_size * pages, self._most_pages), pages)
+
+    def admit(self, request: Request) -> bool:
+        """False if the cache cannot hold all that the request will need."""
+        cache, prompt = self._cache, np.array(request.prompt)
+        # The last token is always run, for its logits. Whole pages are never copied.
+        common = {held: _common_length(prompt[:-1], ids) for held, ids in self._prompts.items()}
+        parent = max(common, key=common.__getitem__, default=None)
+        shared = 0 if parent is None else common[parent] // PAGE_SIZE * PAGE_SIZE
+        sequence = cache.add() if parent is None else cache.fork(parent, shared)
+        promised = sum(
+            _pages(_size_of(one)) - _pages(cache.length(held))
+            for one, held in (self._sequences | {request: sequence}).items()
+        )
+        while cache.usage().free_pages < promised and self._finished:
+            self._drop_oldest()
+        if cache.usage().free_pages < promised:
+            cache.free(sequence)
+            return False
+        self._sequences[request], self._prompts[sequence] = sequence, prompt
+        request.shared_tokens = shared
+        return True
+
+    def release(self, request: Request) -> None:
+        sequence = self._sequences.pop(request)
+        kept = self._prompts[sequence] = self._prompts[sequence][: self._cache.length(sequence)]
+        self._cache.truncate(sequence, len(kept))
+        self._finished.append(sequence)
+        if len(self._finished) > self._batch_size:
+            self._drop_oldest()
+
+    def forget_prompts(self) -> None:
+        while self._finished:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        sequence = self._finished.pop(0)
+        self._cache.free(sequence)
+        del self._prompts[sequence]
+
+    def run(self, running: list[Request], admit_next: Callable[[], Request | None]) -> Scored:
+        """A token of each request that has read its prompt, and more of the others' prompts."""
+        read = {request: self._cache.length(self._sequences[request]) for request in running}
+        steps = {r: [r.tokens[n - len(r.prompt)]] for r, n in read.items() if n >= len(r.prompt)}
+        self._cache.extend([self._sequences[request] for request in steps])
+        scored = self._forward(steps, summation.AS_FOR_FEW_ROWS)
+
+        # A request starts only once all before it have their prompts in this pass or an earlier
+        # one. Each layer writes its keys before it reads any, so it can share them at once.
+        unread = itertools.chain((r for r in running if r not in steps), iter(admit_next, None))
+        pieces, budget = {}, PROMPT_TOKENS_PER_STEP
+        while budget and (request := next(unread, None)):
+            start = self._cache.length(self._sequences[request])
+            piece = pieces[request] = list(request.prompt[start : start + budget])
+            self._cache.extend([self._sequences[request]], len(piece))
+            budget -= len(piece)
+        return scored + self._forward(pieces, summation.AS_FOR_MANY_ROWS)
+
+    def _forward(self, pieces: dict[Request, list[int]], kernels: int) -> Scored:
+        """The cache has been extended. Gives logits to the requests that are due a token."""
+        if not pieces:
+            return []
+        table, lengths = self._cache.tables([self._sequences[request] for request in pieces])
+        ends = [0, *itertools.accumulate(map(len, pieces.values()))]
+        due: dict[Request, int] = {}
+        positions: list[int] = []
+        for (request, piece), length, end in zip(
+            pieces.items(), lengths.tolist(), ends[1:], strict=True
+        ):
+            positions += range(length - len(piece), length)
+            if length == len(request.prompt) + len(request.tokens):
+                due[request] = end - 1
+        wanted = (
+            None
+            if len(due) == ends[-1]
+            else torch.tensor([*due.values()], dtype=torch.int64, device="cpu")
+        )
+        batching = (None, lengths, np.array(ends), None, table)
+        step = PagedStep(self._cache, batching, kernels, wanted)
+        ids, places = torch.from_numpy(
+            np.array([[[*itertools.chain(*pieces.values())]], [positions]])
+        )
+        before = summation.linear_as_for_few_rows.set(True)
+        try:
+            result = self._model(input_ids=ids, position_ids=places, **{CACHE_NAME: step})
+        finally:
+            summation.linear_as_for_few_rows.reset(before)
+        return list(zip(due, result.logits[0].float(), strict=True))
+
+
+def _size_of(request: Request) -> int:
+    return len(request.prompt) + request.max_new_tokens

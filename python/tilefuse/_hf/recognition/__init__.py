@@ -1,0 +1,1 @@
+"""Finding out what a module computes, by running its own code on symbols instead of tensors."""

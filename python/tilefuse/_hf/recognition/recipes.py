@@ -1,0 +1,96 @@
+"""What a module was found to compute. The native module reads these tuples by position.
+
+An `int` that names a tensor or a module is its place among the members of the module's outline.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Norm(NamedTuple):
+    centered: bool
+    weight: int
+    bias: int | None
+    eps: float
+    weight_offset: float = 0.0
+
+
+class Affine(NamedTuple):
+    weight: int
+    bias: int | None = None
+    transposed: bool = False
+    """Whether a plain weight is [in, out]."""
+
+
+class SublayerNorms(NamedTuple):
+    """`after(x + branch(sublayer(before(x))))`"""
+
+    before: Norm | None = None
+    branch: Norm | None = None
+    after: Norm | None = None
+
+
+class CacheUse(NamedTuple):
+    layer: int
+    takes_options: bool
+    """Whether `update` is given the layer's other arguments, as `kwargs`."""
+
+
+class SelfAttention(NamedTuple):
+    norms: SublayerNorms
+    q: Affine
+    """Without k and v, it holds all three."""
+    k: Affine | None
+    v: Affine | None
+    o: Affine
+    q_norm: Norm | None
+    k_norm: Norm | None
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float
+    softcap: float | None
+    causal: bool
+    rotates: bool
+    cache: CacheUse | None
+    implementation: str
+
+
+class Router(NamedTuple):
+    logits: Affine
+    top_k: int
+    normalize: bool
+
+
+class FeedForward(NamedTuple):
+    norms: SublayerNorms
+    gate: Affine | None
+    up: Affine
+    down: Affine
+    activation: str
+    up_holds_gate: bool = False
+    router: Router | None = None
+
+
+class Layer(NamedTuple):
+    attention: SelfAttention
+    ffn: FeedForward
+
+
+class Rotary(NamedTuple):
+    """`module(x, position_ids, *arguments)` gives the cosines and sines."""
+
+    module: int
+    arguments: tuple[Any, ...]
+
+
+class Decoder(NamedTuple):
+    """`norm(layers(scale * embedding(ids) + position_embedding(positions)))`"""
+
+    embedding: int
+    scale: float
+    position_embedding: int | None
+    layers: tuple[Layer, ...]
+    rotaries: tuple[Rotary | None, ...]
+    windows: tuple[int | None, ...]
+    norm: int | None
+    output_type: type
