@@ -9,7 +9,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find include src python/native -type f)
 CXX_FILES := $(shell find include src python/native tests/cpp -name '*.h' -o -name '*.cpp')
 CONFIGURE := $(BIN)/cmake -G Ninja --log-level=WARNING -DTILEFUSE_TESTS=ON
 
-.PHONY: setup demo bench test test-cpp test-python sanitize lint format clean
+.PHONY: setup demo bench test test-cpp test-python test-pretrained sanitize lint format clean
 
 setup: .venv/installed
 
@@ -42,6 +42,10 @@ test-cpp: setup
 
 test-python: setup
 	$(BIN)/pytest
+
+# Downloads 1.6 GB of published models.
+test-pretrained: setup
+	$(BIN)/pytest tests/pretrained
 
 sanitize: setup
 	$(CONFIGURE) -B build/sanitize -DTILEFUSE_SANITIZE=address,undefined \

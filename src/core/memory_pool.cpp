@@ -1,5 +1,6 @@
 #include "core/memory_pool.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -148,6 +149,11 @@ Buffer::~Buffer() {
 
 PoolStats pool_stats() { return Pool::instance().stats(); }
 
-void empty_pool() { Pool::instance().clear(); }
+void empty_pool() {
+  Pool::instance().clear();
+#ifdef __GLIBC__
+  malloc_trim(0);  // It keeps small blocks that were freed in the middle of its heap.
+#endif
+}
 
 }  // namespace tilefuse

@@ -89,7 +89,7 @@ class LayerEnd {
   void attend(const SelfAttention& attention, const LayerInputs& inputs, const Tensor& q,
               const Rows& out) const {
     const ScratchRows attended(precision_, count_, attention.heads * attention.dim);
-    AttentionProblem problem = attention_over(attention, inputs, swap_axes(q, 1, 2));
+    AttentionProblem problem = attention_over(attention, inputs, q);
     problem.out = HeadTensor(in_heads(attended.rows(), tokens_, attention.heads, attention.dim));
     dispatch("attention", problem, context_);
     join(attention.norms, tokens_.x, out, [&](const Rows& residual, const Rows& sums) {
@@ -261,7 +261,7 @@ void run_feed_forward(const FeedForward& ffn, const Tensor& x, const Tensor& out
 
 Tensor queries_like(const Layer& layer, const Tokens& tokens, const Context& context) {
   return Tensor::dense(nullptr, backend_of(context).operand_type(tokens.x.dtype()),
-                       {tokens.batch, tokens.tokens, layer.attention.heads, layer.attention.dim});
+                       {tokens.batch, layer.attention.heads, tokens.tokens, layer.attention.dim});
 }
 
 void project_qkv(const Layer& layer, const Tokens& tokens, const LayerInputs& inputs,
@@ -277,8 +277,7 @@ void project_qkv(const Layer& layer, const Tokens& tokens, const LayerInputs& in
     rotation.cos = checked_table(checks, "cos", inputs.rotary->cos, shape);
     rotation.sin = checked_table(checks, "sin", inputs.rotary->sin, shape);
   }
-  QkvOutputs outputs{head_output(swap_axes(q, 1, 2)), newest(cache.k, tokens),
-                     newest(cache.v, tokens)};
+  QkvOutputs outputs{head_output(q), newest(cache.k, tokens), newest(cache.v, tokens)};
   NormProblem head_norms[2];
   for (int i = 0; i < 2; ++i) {
     const std::optional<Norm>& norm = i == 0 ? attention.q_norm : attention.k_norm;
@@ -320,6 +319,7 @@ void run_layer(const Layer& layer, const Tokens& tokens, LayerInputs inputs, con
 void run_unpadded(const Layer& layer, const Tensor& x, const Tensor& lengths, const Tensor& out,
                   const Context& context) {
   const Checks checks(kOp);
+  constexpr Index kTokensAtOnce = 2048;  // Bounds scratch. Fewer are slower; measured on Zen 3.
   const Tokens padded = Tokens::of(x);
   checks.integral({"lengths", lengths});
   checks.shape({"lengths", lengths}, {padded.batch}, "one for each sequence");
@@ -334,12 +334,15 @@ void run_unpadded(const Layer& layer, const Tensor& x, const Tensor& lengths, co
     std::memset(Rows(out).row(first + length).data, 0,
                 (padded.tokens - length) * out.shape[2] * dtype_size(out.dtype));
     first += padded.tokens;
+    const Index count = std::ssize(live);
+    if (count < kTokensAtOnce && first < padded.x.count()) continue;
+    const Tensor ends = Tensor::dense(offsets.data(), DType::kInt64, {std::ssize(offsets)});
+    const Packing packing({.cu_seqlens_q = ends, .cu_seqlens_k = ends}, count, {1, 1, count, 1});
+    run_layer(layer, {padded.x.picked(live), 1, count, &packing}, {}, Rows(out).picked(live),
+              context);
+    live.clear();
+    offsets.resize(1);
   }
-  const Index count = std::ssize(live);
-  const Tensor ends = Tensor::dense(offsets.data(), DType::kInt64, {std::ssize(offsets)});
-  const Packing packing({.cu_seqlens_q = ends, .cu_seqlens_k = ends}, count, {1, 1, count, 1});
-  run_layer(layer, {padded.x.picked(live), 1, count, &packing}, {}, Rows(out).picked(live),
-            context);
 }
 
 }  // namespace tilefuse

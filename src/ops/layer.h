@@ -101,7 +101,7 @@ FfnProblem ffn_problem(const Checks& checks, Index depth, const FeedForward& ffn
 void run_feed_forward(const FeedForward& ffn, const Tensor& x, const Tensor& out,
                       const Context& context);
 
-/// Without data: the dense [batch, tokens, heads, dim] queries that pass between the halves.
+/// Without data: the dense [batch, heads, tokens, dim] queries that pass between the halves.
 Tensor queries_like(const Layer& layer, const Tokens& tokens, const Context& context);
 
 /// Writes `q`, and the new entries of the cache, which must be given.

@@ -104,8 +104,11 @@ LinearPlan plan_linear(const LinearShape& shape, const Machine& machine) {
   // Rows are split further only when the columns alone cannot keep every core busy.
   plan.pass_rows = rows_per_pass(shape.rows, shape.depth);
   const Index claims = ceil_div(units, plan.split.min_claim);
-  const Index row_blocks = workers > 1 ? ceil_div(Index{4} * workers, claims) : 1;
-  Index most_rows = clamp_to(plan.pass_rows / row_blocks, 48, kMaxBlockRows);
+  Index row_blocks = workers > 1 ? ceil_div(Index{4} * workers, claims) : 1;
+  // One claim more than the others costs a worker more than staging the weights twice.
+  const bool is_uneven = claims % workers != 0 && claims < Index{10} * workers;
+  if (is_uneven && plan.pass_rows > kMaxBlockRows / 2) row_blocks = max_of(row_blocks, 2);
+  Index most_rows = clamp_to(ceil_div(plan.pass_rows, row_blocks), 48, kMaxBlockRows);
   // Here weights stay in L1. The same piece of x takes a quarter of L2, and the sums another.
   plan.integer_bytes = machine.caches.l1 / 2;
   if (shape.integer)

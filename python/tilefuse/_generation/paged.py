@@ -129,8 +129,10 @@ class PagedRunner:
         """A token of each request that has read its prompt, and more of the others' prompts."""
         read = {request: self._cache.length(self._sequences[request]) for request in running}
         steps = {r: [r.tokens[n - len(r.prompt)]] for r, n in read.items() if n >= len(r.prompt)}
-        self._cache.extend([self._sequences[request] for request in steps])
-        scored = self._forward(steps, summation.AS_FOR_FEW_ROWS)
+        scored = []
+        if steps:
+            tables = self._cache.extend([self._sequences[request] for request in steps])
+            scored = self._forward(steps, *tables, summation.AS_FOR_FEW_ROWS)
 
         # A request starts only once all before it have their prompts in this pass or an earlier
         # one. Each layer writes its keys before it reads any, so it can share them at once.
@@ -141,13 +143,15 @@ class PagedRunner:
             piece = pieces[request] = list(request.prompt[start : start + budget])
             self._cache.extend([self._sequences[request]], len(piece))
             budget -= len(piece)
-        return scored + self._forward(pieces, summation.AS_FOR_MANY_ROWS)
+        if pieces:
+            tables = self._cache.tables([self._sequences[request] for request in pieces])
+            scored += self._forward(pieces, *tables, summation.AS_FOR_MANY_ROWS)
+        return scored
 
-    def _forward(self, pieces: dict[Request, list[int]], kernels: int) -> Scored:
-        """The cache has been extended. Gives logits to the requests that are due a token."""
-        if not pieces:
-            return []
-        table, lengths = self._cache.tables([self._sequences[request] for request in pieces])
+    def _forward(
+        self, pieces: dict[Request, list[int]], table: Tensor, lengths: Tensor, kernels: int
+    ) -> Scored:
+        """Gives logits to the requests that are due a token."""
         ends = [0, *itertools.accumulate(map(len, pieces.values()))]
         due: dict[Request, int] = {}
         positions: list[int] = []
@@ -162,7 +166,7 @@ class PagedRunner:
             if len(due) == ends[-1]
             else torch.tensor([*due.values()], dtype=torch.int64, device="cpu")
         )
-        batching = (None, lengths, np.array(ends), None, table)
+        batching = (None, lengths, None if len(pieces) == ends[-1] else np.array(ends), None, table)
         step = PagedStep(self._cache, batching, kernels, wanted)
         ids, places = torch.from_numpy(
             np.array([[[*itertools.chain(*pieces.values())]], [positions]])

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from tilefuse._hf.replacement import UnsupportedError
+
 # [keys, values, the free entries after them]. A shallow copy of a layer shares the list, so only
 # the first of the two to append finds its own tensors in it, and the other moves out.
 _ROOM = "_tilefuse_spare"
@@ -72,6 +74,27 @@ def extended(layer: Any, x: Tensor, heads: int, dim: int) -> Grown | None:
         keys[:, :, :past] = held
         values[:, :, :past] = layer.values
     return keys, values, [None, None, capacity - past]
+
+
+def all_extended(layers: list[Any], x: Tensor, recipes: Any) -> list[Grown]:
+    """`extended` for each layer. One that is as the last was needs only the new views."""
+    found: list[Grown] = []
+    tokens, dtype = x.shape[1], x.dtype
+    last = view = None
+    for layer, (attention, _) in zip(layers, recipes, strict=True):
+        keys, values, room = layer.keys, layer.values, layer.__dict__.get(_ROOM)
+        if room and room[0] is keys and room[1] is values and tokens <= room[2]:
+            state = (keys.shape, keys.stride(), attention.kv_heads, attention.dim)
+            if view and state == last and keys.dtype is dtype:
+                found.append((keys.as_strided(*view), values.as_strided(*view), room))
+                continue
+        grown = extended(layer, x, attention.kv_heads, attention.dim)
+        if grown is None:
+            raise UnsupportedError("the cache does not match the input")
+        found.append(grown)
+        if grown[2] is room:
+            last, view = state, (grown[0].shape, state[1])
+    return found
 
 
 def commit(layer: Any, tokens: int, keys: Tensor, values: Tensor, room: list[Any]) -> None:

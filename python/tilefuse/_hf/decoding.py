@@ -1,4 +1,4 @@
-"""A step of generation with all layers in one native call.
+"""A decoder's layers without its stock code between them: for a step, in one native call.
 
 Each layer's weights push the interpreter out of the caches, so between layers Python is three times
 slower than in one stretch. Whatever is not the plain case goes through the stock model, whose
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from tilefuse import _native
 from tilefuse._hf import cache as growable
@@ -84,43 +85,58 @@ def _is_plain(value: Any, *shapes: Any) -> bool:
     return value is None or (type(value) is Tensor and value.is_cpu and value.shape in shapes)
 
 
-def _dynamic_step(model: Any, options: dict[str, Any]) -> Any:
-    """None, with nothing changed, unless this is one token for each sequence of a dynamic cache."""
-    ids, cache = options.pop("input_ids", None), options.pop("cache", None)
-    mask, positions = options.pop("attention_mask", None), options.get("position_ids")
-    is_step = type(ids) is Tensor and ids.shape[1:] == (1,) and options.get("use_cache") is True
-    if not is_step or options.get("output_hidden_states") not in (None, False):
-        return None
-    check_rest(options)
-    stack = stack_of(model)
-    recipe = stack.recipe
-    layers = growable.growable_layers(cache, len(recipe.layers))
-    past = layers[0].get_seq_length() if layers else 0
-    if not (
-        layers
-        and options.get("return_dict") is not False
-        and _is_plain(positions, ids.shape, (1, 1))
-        and _is_plain(mask, (len(ids), past + 1))
-    ):
-        return None
-    positions = torch.tensor([[past]], device=ids.device) if positions is None else positions
+def _run_on_dynamic_cache(
+    stack: Stack, ids: Tensor, positions: Tensor, keep: Any, layers: list[Any]
+) -> Tensor:
+    recipe, tokens = stack.recipe, ids.shape[1]
     x = stack.embed(ids, positions)
     check_call(x, [])
-    keep = None if mask is None or mask.all() else mask.bool()[:, None, None]
-    grown, inputs = [], []
-    for layer, (attention, _), tables, window in zip(
-        layers, recipe.layers, stack.tables(x, positions), recipe.windows, strict=True
-    ):
-        entry = growable.extended(layer, x, attention.kv_heads, attention.dim)
-        if entry is None:
-            return None
-        grown.append(entry)
-        seen = keep[..., -entry[0].shape[2] :] if keep is not None and layer.is_sliding else keep
-        inputs.append((entry[0], entry[1], tables, seen, window))
-    x = _native.layers(recipe.layers, stack.members, x, inputs, None, FASTEST)
+    grown = growable.all_extended(layers, x, recipe.layers)
+    inputs = [
+        (keys, values, tables, keep if keep is None else keep[..., -keys.shape[2] :], window)
+        for (keys, values, _), tables, window in zip(
+            grown, stack.tables(x, positions), recipe.windows, strict=True
+        )
+    ]
+    count = len(layers) if tokens == 1 else 1  # Ctrl-C can stop a prompt between layers.
+    for first in range(0, len(layers), count):
+        part = slice(first, first + count)
+        x = _native.layers(recipe.layers[part], stack.members, x, inputs[part], None, FASTEST)
     for layer, entry in zip(layers, grown, strict=True):
-        growable.commit(layer, 1, *entry)
-    return stack.finish(x, cache)
+        growable.commit(layer, tokens, *entry)
+    return x
+
+
+def _plain_call(model: Any, options: dict[str, Any]) -> Any:
+    """None, with nothing changed, unless these are tokens for a dynamic cache, and a step or else
+    a prompt without padding."""
+    ids, cache = options.pop("input_ids", None), options.pop("cache", None)
+    mask, positions = options.pop("attention_mask", None), options.get("position_ids")
+    uses_cache = options.get("use_cache")
+    uses_cache = getattr(model.config, "use_cache", None) if uses_cache is None else uses_cache
+    is_wanted = (
+        options.get("output_hidden_states") in (None, False)
+        and options.get("return_dict") is not False
+    )
+    if not (type(ids) is Tensor and ids.ndim == 2 and ids.numel() and uses_cache and is_wanted):
+        return None
+    check_rest(options)
+    stack, (batch, tokens) = stack_of(model), ids.shape
+    cache = DynamicCache(config=model.config) if cache is None else cache
+    layers = growable.growable_layers(cache, len(stack.recipe.layers))
+    past = layers[0].get_seq_length() if layers else 0
+    is_plain = _is_plain(positions, ids.shape, (1, tokens)) and _is_plain(
+        mask, (batch, past + tokens)
+    )
+    if not (layers and is_plain):
+        return None
+    keep = None if mask is None or mask.all() else mask.bool()[:, None, None]
+    # Without a mask, transformers looks in the positions for sequences packed into one row.
+    if tokens > 1 and (keep is not None or (mask is None and positions is not None)):
+        return None
+    if positions is None:
+        positions = torch.arange(past, past + tokens, device=ids.device)[None]
+    return stack.finish(_run_on_dynamic_cache(stack, ids, positions, keep, layers), cache)
 
 
 class Model(StandIn):
@@ -136,7 +152,7 @@ class Model(StandIn):
                     stack_of(self), options["input_ids"], options["position_ids"], step
                 )
             try:
-                result = _dynamic_step(self, options)
+                result = _plain_call(self, options)
             except UnsupportedError:
                 result = None  # A layer that cannot be fused says so itself.
             if result is not None:

@@ -104,6 +104,8 @@ def quantize_modules(
         )
     # One at a time, and the large head last, so that memory is freed before much is taken.
     for owners in sorted(found, key=lambda owners: head in owners):
+        if head in owners:
+            _native.empty_pool()
         first, key = next(iter(owners.items()))
         parameter = first._parameters[key]
         values = parameter.T if quantized.quantized_class_of(first).transposed else parameter
@@ -111,3 +113,4 @@ def quantize_modules(
         slot = quantized.Slot(_native.quantize(values, *settings), parameter.requires_grad)
         for module, key in owners.items():
             quantized.install(module, key, slot)
+    _native.empty_pool()

@@ -1,5 +1,6 @@
 """The workloads that measure memory. Each gives a number of bytes."""
 
+import gc
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ def _resident(field: str) -> int:
 
 
 def _rise_of_peak(call: Callable[[], object]) -> int:
+    gc.collect()
     tilefuse.empty_pool()
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
     before = _resident("VmRSS")

@@ -23,12 +23,12 @@ _OTHER_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_lo
 
 
 class _Step:
-    """One token for each sequence. It also stands for the cache, which holds TOKENS."""
+    """The inputs of one call. It also stands for the cache, which holds TOKENS."""
 
-    def __init__(self, tracer: Tracer, width: int) -> None:
-        self._tracer, self._width = tracer, width
-        self.ids = symbol("ids", (BATCH, 1), torch.int64)
-        self.positions = symbol("positions", (BATCH, 1), torch.int64)
+    def __init__(self, tracer: Tracer, tokens: int, width: int) -> None:
+        self._tracer, self._shape = tracer, (BATCH, tokens, width)
+        self.ids = symbol("ids", (BATCH, tokens), torch.int64)
+        self.positions = symbol("positions", (BATCH, tokens), torch.int64)
         self.padding = symbol("padding", (BATCH, TOKENS), torch.int64)
 
     def get_seq_length(self) -> int:
@@ -63,7 +63,7 @@ class _Step:
         place = self._tracer.place_of(part)
         if operands[1:2] == [self.positions.node]:
             return Rotary(place, tuple(operands[2:]))
-        return symbol("call", (BATCH, 1, self._width), self._tracer.dtype, place, *operands)
+        return symbol("call", self._shape, self._tracer.dtype, place, *operands)
 
 
 def _called_on(node: Any, operand: Node) -> int | None:
@@ -102,18 +102,20 @@ def _match(result: Any, step: _Step) -> Decoder | None:
     return Decoder(embedding, scale, places, layers, rotaries, windows, norm, type(result))
 
 
-def _read_once(tracer: Tracer, model: Any, has_positions: bool) -> Decoder | None:
+def _read_once(tracer: Tracer, model: Any, has_options: bool) -> Decoder | None:
+    """Without options, on one token: the model then makes its own positions and its own cache."""
     stock, layers = stock_class(model), _layers_of(model)
-    step = _Step(tracer, input_width(layers[0]))
+    step = _Step(tracer, TOKENS if has_options else 1, input_width(layers[0]))
     names = {
+        "DynamicCache": lambda config: step,
         "create_causal_mask": functools.partial(step.mask, False),
         "create_sliding_window_causal_mask": functools.partial(step.mask, True),
     }
     arguments = signature_of(stock).arguments(
         input_ids=step.ids,
         attention_mask=step.padding,
-        position_ids=step.positions if has_positions else None,
-        cache=step,
+        position_ids=step.positions if has_options else None,
+        cache=step if has_options else None,
         use_cache=True,
     )
     forward = rebound(inspect.unwrap(stock.forward), names)

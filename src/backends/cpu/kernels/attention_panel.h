@@ -90,8 +90,11 @@ class QueryPanel {
     float step[kTileColumns];  ///< Only for integer weights.
   };
 
+  /// Those of the next panel; the first panel also fetches its own.
   void fetch_rows(const HeadTensor& tensor, Index width) const {
-    for (Index row = rows_.begin; row < rows_.end; ++row)
+    const Range all = work_.task.rows;
+    const Index first = rows_.begin == all.begin ? rows_.begin : rows_.end;
+    for (Index row = first; row < min_of(rows_.end + kTileColumns, all.end); ++row)
       prefetch_span(Query(work_, row).in(tensor, work_.task.sequence), width);
   }
 

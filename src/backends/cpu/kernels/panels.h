@@ -113,31 +113,59 @@ inline void stage_codes(const WeightBlock& block, StagedPanels target) {
   }
 }
 
+/// One square of words, from `count` columns that may end early or have gaps.
 template <class Unit>
-void stage_rows(const WeightBlock& block, StagedPanels target) {
+void stage_edge(const WeightBlock& block, Index column, Index k, float* words) {
+  const WeightView& weight = block.weight;
+  float edge[kLanes * kLineFloats] = {};
+  for (Index i = 0; i < min_of(kLanes, block.columns - column); ++i) {
+    Unit::stage({block.at(column + i, k), weight.depth_stride, weight.dtype},
+                min_of(kLanes * Unit::kPack, block.depth - k), edge + i * kLineFloats);
+  }
+  transpose(edge, kLineFloats, kLanes, kLanes, words, kPanelColumns);
+}
+
+/// Takes a panel's columns together, so that each line of it is written in one go.
+template <class Unit, class Codec>
+void stage_rows_as(const WeightBlock& block, StagedPanels target) {
+  // Transposing bfloat16 in pairs, before it is widened, halves the shuffles.
+  constexpr bool kSplits = Unit::kPack == 1 && std::is_same_v<Codec, BFloat16>;
   constexpr Index kSquare = kLanes * Unit::kPack;
-  const WeightView weight = block.weight;
-  const bool dense = weight.depth_stride == weight.element_bytes;
-  with_operand_codec<Unit>(weight.dtype, [&]<class Codec>(Codec) {
-    for (Index column = 0; column < block.columns; column += kLanes) {
-      const Index count = min_of(kLanes, block.columns - column);
-      for (Index k = 0; k < block.depth; k += kSquare) {
-        std::byte* const first = weight.at(block.first_column + column, block.first_depth + k);
-        float* const words = target.at(column, k / Unit::kPack);
-        if (dense && count == kLanes && k + kSquare <= block.depth) {
-          transpose_square([=](Index i) { return Codec::decode(first + i * weight.column_stride); },
+  constexpr Index kStep = kSplits ? 2 * kSquare : kSquare;
+  const Index stride = block.weight.column_stride;
+  const Index element_bytes = block.weight.element_bytes;
+  const bool dense = block.weight.depth_stride == element_bytes;
+  for (Index panel = 0; panel < block.columns; panel += kPanelColumns) {
+    const Index columns = min_of(kPanelColumns, block.columns - panel);
+    const std::byte* const source = block.at(panel, 0);
+    float* const staged = target.at(panel, 0);
+    for (Index k = 0; k < block.depth; k += kStep) {
+      for (Index column = 0; column < columns; column += kLanes) {
+        const std::byte* const first = source + column * stride + k * element_bytes;
+        float* const words = staged + k / Unit::kPack * kPanelColumns + column;
+        if (!dense || column + kLanes > columns || k + kStep > block.depth) {
+          for (Index i = 0; i < min_of(kStep, block.depth - k); i += kSquare)
+            stage_edge<Unit>(block, panel + column, k + i, words + i * kPanelColumns);
+        } else if constexpr (kSplits) {
+          transpose_square([=](Index i) { return Float32::decode(first + i * stride); },
+                           [=](Index j, Vec pairs) {
+                             store(words + 2 * j * kPanelColumns, Vec(Bits(pairs) << 16));
+                             store(words + (2 * j + 1) * kPanelColumns,
+                                   Vec(Bits(pairs) & 0xffff0000U));
+                           });
+        } else {
+          transpose_square([=](Index i) { return Codec::decode(first + i * stride); },
                            [=](Index j, Vec value) { store(words + j * kPanelColumns, value); });
-          continue;
         }
-        float edge[kLanes * kLineFloats] = {};
-        for (Index i = 0; i < count; ++i) {
-          Unit::stage({first + i * weight.column_stride, weight.depth_stride, weight.dtype},
-                      min_of(kSquare, block.depth - k), edge + i * kLineFloats);
-        }
-        transpose(edge, kLineFloats, kLanes, kLanes, words, kPanelColumns);
       }
     }
-  });
+  }
+}
+
+template <class Unit>
+void stage_rows(const WeightBlock& block, StagedPanels target) {
+  with_operand_codec<Unit>(block.weight.dtype,
+                           [&]<class Codec>(Codec) { stage_rows_as<Unit, Codec>(block, target); });
 }
 
 /// Returns the staged weights, whose depth counts words.

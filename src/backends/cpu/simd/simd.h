@@ -24,6 +24,8 @@
 // (four to an int32). Everything else is the compiler's vector extension.
 #pragma once
 
+#include <utility>
+
 #include TILEFUSE_ISA_HEADER
 
 #define TILEFUSE_UNROLL _Pragma("GCC unroll 32")
@@ -37,9 +39,14 @@ inline constexpr int kTileColumns = kTileVectors * kLanes;
 inline constexpr float kInfinity = __builtin_inff();
 
 TILEFUSE_INLINE Vec broadcast(float value) { return value - Vec{}; }
-/// Keeps every bit, even of what would be a signalling NaN.
+/// Keeps every bit, even of what would be a signalling NaN. As a float it is only a load; on Zen 3
+/// an integer's broadcast also takes a turn of the multipliers.
 TILEFUSE_INLINE Vec broadcast_word(const float* address) {
-  return Vec(Bits{} + load_unaligned<std::uint32_t>(address));
+  const auto word = load_unaligned<float>(address);
+  return [word]<int... kLane>(std::integer_sequence<int, kLane...> /*lanes*/) {
+    return Vec{(static_cast<void>(kLane), word)...};
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 TILEFUSE_INLINE Vec load(const float* address) { return load_unaligned<Vec>(address); }
 
