@@ -1,6 +1,7 @@
 // Bindings for tilefuse._hf, which has made sure that no gradient is being recorded.
 #include "bindings.h"
 #include "core/text.h"
+#include "ops/rope.h"
 #include "recipes.h"
 
 namespace tilefuse::python {
@@ -119,6 +120,18 @@ nb::object py_finish_layer(handle recipe, handle members, handle x, handle items
   return self.call.finish(out);
 }
 
+nb::object py_rotary_tables(handle x, handle positions, handle inv_freq, handle scale) {
+  Call call("rope", framework_of(x));
+  const DType dtype = Tokens::of(call.stored("hidden_states", x)).x.dtype();
+  const Tensor places = call.values("position_ids", positions);
+  const Tensor steps = call.stored("inv_freq", inv_freq);
+  const Dims shape = rotary_table_shape(places, steps);
+  Output cos = call.output(dtype, shape);
+  Output sin = call.output(dtype, shape);
+  make_rotary_tables(places, steps, call.number("scale", scale), cos.tensor, sin.tensor);
+  return nb::make_tuple(call.finish(cos), call.finish(sin));
+}
+
 nb::object py_feed_forward(handle recipe, handle members, handle x) {
   Call call("ffn", framework_of(x));
   const Tensor input = call.values("x", x);
@@ -156,6 +169,7 @@ void bind_layer(nb::module_& module) {
   define(module, "unpadded_layer", py_unpadded_layer);
   define(module, "project_qkv", py_project_qkv);
   define(module, "finish_layer", py_finish_layer);
+  define(module, "rotary_tables", py_rotary_tables);
   define(module, "feed_forward", py_feed_forward);
   define(module, "norm", py_norm);
   define(module, "linear_as_for_few_rows", py_linear_as_for_few_rows);

@@ -1,5 +1,8 @@
 #include "ops/rope.h"
 
+#include <cmath>
+
+#include "core/scalar.h"
 #include "ops/dispatch.h"
 #include "tilefuse/rope.h"
 
@@ -12,6 +15,36 @@ void check_inv_freq(const Checks& checks, Argument inv_freq, Index dim) {
   if (2 * inv_freq.tensor->shape[0] > dim) {
     checks.fail(inv_freq.name, " has ", inv_freq.tensor->shape[0], " entries; expected at most ",
                 dim / 2, ", half of dim");
+  }
+}
+
+Dims rotary_table_shape(const Tensor& positions, const Tensor& inv_freq) {
+  const Checks checks("rope");
+  checks.integral({"position_ids", positions});
+  checks.rank({"position_ids", positions}, 2, 2, "[batch, tokens]");
+  check_inv_freq(checks, {"inv_freq", inv_freq}, kMaxElements);
+  return {positions.shape[0], positions.shape[1], 2 * inv_freq.shape[0]};
+}
+
+void make_rotary_tables(const Tensor& positions, const Tensor& inv_freq, double scale,
+                        const Tensor& cos, const Tensor& sin) {
+  const auto number = [](Span span, Index i) {
+    return static_cast<float>(load_element(span.at(i), span.dtype));
+  };
+  const Rows places(as_column(positions));
+  const Rows tables[] = {Rows(cos), Rows(sin)};
+  const Span steps = Rows(inv_freq).row(0);
+  const Index pairs = inv_freq.shape[0];
+  for (Index token = 0; token < places.count(); ++token) {
+    for (Index pair = 0; pair < pairs; ++pair) {
+      const float angle = number(places.row(token), 0) * number(steps, pair);
+      const float values[] = {std::cos(angle), std::sin(angle)};
+      for (int i = 0; i < 2; ++i) {
+        const Span row = tables[i].row(token);
+        store_element(row.at(pair), row.dtype, values[i] * scale);
+        std::memcpy(row.at(pairs + pair), row.at(pair), row.step);
+      }
+    }
   }
 }
 

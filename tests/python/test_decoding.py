@@ -81,6 +81,14 @@ CHANGES = {
     "layer hook": lambda model, _: model.model.layers[0].register_forward_hook(
         lambda module, args, out: out * 2
     ),
+    "frequencies": lambda model, _: model.model.rotary_emb.inv_freq.mul_(2),
+    "rotary scale": lambda model, _: setattr(model.model.rotary_emb, "attention_scaling", 2.0),
+    "rotary hook": lambda model, _: model.model.rotary_emb.register_forward_hook(
+        lambda module, args, out: out[::-1]
+    ),
+    "norm hook": lambda model, _: model.model.norm.register_forward_hook(
+        lambda module, args, out: out * 2
+    ),
     "fewer layers": lambda model, _: setattr(model.config, "num_hidden_layers", 1),
     "reordered cache": lambda _, cache: cache.reorder_cache(torch.tensor([1, 0])),
     "cropped cache": lambda _, cache: cache.crop(-2),

@@ -44,11 +44,20 @@ def test_greedy_tokens_are_those_of_stock(family):
     assert found == one_by_one(stock, PROMPTS, 20)
 
 
+def test_a_scale_on_the_logits_is_applied():
+    stock, model = pair(decoder("granite"), logits_scaling=0.2, embedding_multiplier=3.0)
+    torch.manual_seed(4)
+    expected = one_by_one(stock, PROMPTS[:1], 20, do_sample=True)
+    assert (
+        tilefuse.generate(model, PROMPTS[:1], max_new_tokens=20, do_sample=True, seed=4) == expected
+    )
+
+
 def logits_of(model, prompts, monkeypatch, tokens_per_step=512, **options):
     seen, choose = {}, choosing.Chooser.choose
 
     def note(self, request, logits):
-        seen.setdefault(request.prompt, {})[len(request.tokens)] = logits.clone()
+        seen.setdefault(request.prompt, {})[len(request.tokens)] = torch.tensor(logits)
         return choose(self, request, logits)
 
     with monkeypatch.context() as patch:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from tilefuse._generation.batcher import Request
 
@@ -86,12 +85,14 @@ class Chooser:
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
             self._generator = torch.Generator().manual_seed(seed)
 
-    def choose(self, request: Request, logits: Tensor) -> int:
-        if self._processors:
-            ids = torch.tensor([[*request.prompt, *request.tokens]], device="cpu")
-            logits = logits[None]
-            for processor in self._processors:
-                logits = processor(ids, logits)
+    def choose(self, request: Request, logits: Any) -> int:
+        """`logits` is a NumPy array, whose argmax is several times faster than PyTorch's."""
+        if not self._processors and self._generator is None:
+            return int(logits.argmax())
+        ids = torch.tensor([[*request.prompt, *request.tokens]], device="cpu")
+        scores = torch.from_numpy(logits)[None]
+        for processor in self._processors:
+            scores = processor(ids, scores)
         if self._generator is None:
-            return int(logits.numpy().argmax())  # Several times faster than PyTorch's.
-        return int(torch.multinomial(logits.softmax(-1), 1, generator=self._generator))
+            return int(scores.numpy().argmax())
+        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))

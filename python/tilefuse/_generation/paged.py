@@ -13,11 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilefuse import _native
 from tilefuse._generation.batcher import Request
 from tilefuse._hf import summation
-from tilefuse._hf.decoding import Model, PagedStep, Stack, activations_like, stack_of
-from tilefuse._hf.recognition.layer import CACHE_NAME
-from tilefuse._hf.recognition.rebinding import is_library
+from tilefuse._hf.decoding import Model, Stack, read_whole
+from tilefuse._hf.recognition import recipes
+from tilefuse._hf.recognition.language_model import read_language_model
+from tilefuse._hf.recognition.readings import dtype_of
+from tilefuse._hf.recognition.tracer import Tracer
 from tilefuse._hf.replacement import UnsupportedError
 from tilefuse._paged_cache import PagedCache
 
@@ -25,27 +28,36 @@ PAGE_SIZE = 16
 PROMPT_TOKENS_PER_STEP = 512
 """Enough for products at full speed, and few enough that running requests do not wait long."""
 
-Scored = list[tuple[Request, Tensor]]
+Scored = list[tuple[Request, Any]]
+"""With logits in NumPy, whose calls cost less."""
 
 
 def _pages(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def _decoder_of(model: Any) -> tuple[Any, Stack]:
-    name = type(model).__name__
-    decoder = next((part for part in model.children() if isinstance(part, Model)), None)
-    is_plain = is_library(type(model).__module__) and name.endswith(("CausalLM", "LMHeadModel"))
-    if decoder is None or not is_plain:
+def _read(model: Any) -> tuple[recipes.LanguageModel, Stack]:
+    """Raises UnsupportedError."""
+    if not any(isinstance(part, Model) for part in model._modules.values()):
+        name = type(model).__name__
         raise UnsupportedError(f"this {name} is not a decoder that optimize has fused whole")
-    stack = stack_of(decoder)
-    if len({(layer.attention.kv_heads, layer.attention.dim) for layer in stack.recipe.layers}) > 1:
-        raise UnsupportedError("its layers have heads of different sizes")
-    for rotary in filter(None, stack.recipe.rotaries):
-        kind = str(getattr(stack.members[rotary.module], "rope_type", ""))
+    recipe, members = read_whole(model, _read_for_batches)
+    stack = Stack(recipe.decoder, members)
+    for rotary in filter(None, set(stack.recipe.rotaries)):
+        kind = str(getattr(members[rotary.module], "rope_type", ""))
         if "dynamic" in kind or "longrope" in kind:
             raise UnsupportedError(f"its rotary scaling, {kind}, depends on the longest prompt")
-    return decoder, stack
+    return recipe, stack
+
+
+def _read_for_batches(tracer: Tracer, model: Any) -> recipes.LanguageModel:
+    recipe = read_language_model(tracer, model)
+    if (
+        len({(layer.attention.kv_heads, layer.attention.dim) for layer in recipe.decoder.layers})
+        > 1
+    ):
+        raise UnsupportedError("its layers have heads of different sizes")
+    return recipe
 
 
 def _common_length(one: Any, other: Any) -> int:
@@ -58,8 +70,7 @@ class PagedRunner:
     def __init__(
         self, model: Any, batch_size: int, cache_tokens: int | None, requests: list[Request]
     ) -> None:
-        decoder, stack = _decoder_of(model)
-        layers, dtype = stack.recipe.layers, activations_like(decoder).dtype
+        layers, dtype = _read(model)[0].decoder.layers, dtype_of(model)
         heads, dim = layers[0].attention.kv_heads, layers[0].attention.dim
         page_bytes = 2 * len(layers) * heads * PAGE_SIZE * dim * dtype.itemsize
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -161,22 +172,39 @@ class PagedRunner:
             positions += range(length - len(piece), length)
             if length == len(request.prompt) + len(request.tokens):
                 due[request] = end - 1
-        wanted = (
-            None
-            if len(due) == ends[-1]
-            else torch.tensor([*due.values()], dtype=torch.int64, device="cpu")
+        tokens = [*itertools.chain(*pieces.values())]
+        ids, places = (torch.from_numpy(np.array([values])) for values in (tokens, positions))
+        batching = (
+            None,
+            lengths,
+            None if len(pieces) == len(tokens) else np.array(ends),
+            None,
+            table,
         )
-        batching = (None, lengths, None if len(pieces) == ends[-1] else np.array(ends), None, table)
-        step = PagedStep(self._cache, batching, kernels, wanted)
-        ids, places = torch.from_numpy(
-            np.array([[[*itertools.chain(*pieces.values())]], [positions]])
-        )
-        before = summation.linear_as_for_few_rows.set(True)
-        try:
-            result = self._model(input_ids=ids, position_ids=places, **{CACHE_NAME: step})
-        finally:
-            summation.linear_as_for_few_rows.reset(before)
-        return list(zip(due, result.logits[0].float(), strict=True))
+        recipe, stack = _read(self._model)
+        x, cache, windows = stack.embed(ids, places), self._cache, stack.recipe.windows
+        masks = [None] * len(windows)
+        inputs = [
+            *zip(cache.keys, cache.values, stack.tables(x, places), masks, windows, strict=True)
+        ]
+        x = _native.layers(stack.recipe.layers, stack.members, x, inputs, batching, kernels)
+        if not due:
+            return []
+        x = stack.normalize(x if len(due) == len(tokens) else x[:, [*due.values()]])
+        return list(zip(due, _logits(recipe, stack.members[recipe.head], x), strict=True))
+
+
+def _logits(recipe: recipes.LanguageModel, head: Any, x: Tensor) -> Any:
+    before = summation.linear_as_for_few_rows.set(True)
+    try:
+        logits = head(x)
+    finally:
+        summation.linear_as_for_few_rows.reset(before)
+    if recipe.scale != 1:
+        logits = logits * recipe.scale
+    if recipe.softcap is not None:
+        logits = (logits / recipe.softcap).tanh() * recipe.softcap
+    return logits.float().numpy()[0]
 
 
 def _size_of(request: Request) -> int:

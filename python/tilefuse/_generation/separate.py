@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tilefuse._generation.batcher import Request
 from tilefuse._hf.recognition.layer import CACHE_NAME
@@ -35,15 +34,15 @@ class SeparateRunner:
 
     def run(
         self, running: list[Request], admit_next: Callable[[], Request | None]
-    ) -> list[tuple[Request, Tensor]]:
+    ) -> list[tuple[Request, Any]]:
         admitted = admit_next()
         return [(r, self._logits(r)) for r in (*running, admitted) if r is not None]
 
-    def _logits(self, request: Request) -> Tensor:
+    def _logits(self, request: Request) -> Any:
         cache, seen = self._caches[request]
         tokens = (*request.prompt, *request.tokens)
         ids = torch.tensor([tokens[seen:]], device=self._model.device)
         result = self._model(input_ids=ids, **{CACHE_NAME: cache}, **self._options)
         cache = result.get(CACHE_NAME)
         self._caches[request] = cache, 0 if cache is None else len(tokens)
-        return result.logits[0, -1].to("cpu", torch.float32)
+        return result.logits[0, -1].to("cpu", torch.float32).numpy()

@@ -16,20 +16,9 @@ from tilefuse._hf import cache as growable
 from tilefuse._hf.recognition import recipes
 from tilefuse._hf.recognition.decoder import read_decoder
 from tilefuse._hf.recognition.layer import check_rest, signature_of
-from tilefuse._hf.recognition.readings import dtype_of, read
+from tilefuse._hf.recognition.readings import dtype_of, first_weight, read
 from tilefuse._hf.replacement import StandIn, UnsupportedError, check_call, stock_class
 from tilefuse._hf.summation import FASTEST
-from tilefuse._paged_cache import PagedCache
-
-
-class PagedStep(NamedTuple):
-    """Given to a model as its cache, for one run of tokens from each of several sequences."""
-
-    cache: PagedCache
-    batching: tuple[Any, ...]
-    summation: int
-    wanted: Tensor | None
-    """The tokens whose results are returned; None for all."""
 
 
 class Stack(NamedTuple):
@@ -47,38 +36,26 @@ class Stack(NamedTuple):
     def tables(self, x: Tensor, positions: Tensor) -> list[Any]:
         """For each layer."""
         rotaries = self.recipe.rotaries
-        made = {r: r and self.members[r.module](x, positions, *r.arguments) for r in set(rotaries)}
+        made = {rotary: rotary and self._tables(rotary, x, positions) for rotary in set(rotaries)}
         return [made[rotary] for rotary in rotaries]
 
-    def finish(self, x: Tensor, cache: Any) -> Any:
+    def _tables(self, rotary: recipes.Rotary, x: Tensor, positions: Tensor) -> Any:
+        if rotary.inv_freq is None or positions.is_floating_point():
+            return self.members[rotary.module](x, positions, *rotary.arguments)
+        return _native.rotary_tables(x, positions, self.members[rotary.inv_freq], rotary.scale)
+
+    def normalize(self, x: Tensor) -> Tensor:
         norm = self.recipe.norm
-        return self.recipe.output_type(x if norm is None else self.members[norm](x), cache)
+        if isinstance(norm, recipes.Norm):
+            return _native.norm(norm, self.members, x)
+        return x if norm is None else self.members[norm](x)
 
 
-def stack_of(model: Any) -> Stack:
+def read_whole(model: Any, reader: Any) -> tuple[Any, list[Any]]:
     """Raises UnsupportedError."""
-    probe = activations_like(model)
-    check_call(probe, [])
-    return Stack(*read(model, read_decoder, probe.dtype))
-
-
-def activations_like(model: Any) -> Any:
-    """The first floating-point tensor, which as a rule is the embedding's."""
-    for tensor in (*model._parameters.values(), *model._buffers.values()):
-        if tensor is not None and tensor.is_floating_point():
-            return tensor
-    found = (activations_like(part) for part in model._modules.values() if part is not None)
-    return next((tensor for tensor in found if tensor is not None), None)
-
-
-def _paged_step(stack: Stack, ids: Tensor, positions: Tensor, step: PagedStep) -> Any:
-    x, layers, cache = stack.embed(ids, positions), stack.recipe.layers, step.cache
-    masks, windows = [None] * len(layers), stack.recipe.windows
-    inputs = [
-        *zip(cache.keys, cache.values, stack.tables(x, positions), masks, windows, strict=True)
-    ]
-    x = _native.layers(layers, stack.members, x, inputs, step.batching, step.summation)
-    return stack.finish(x if step.wanted is None else x[:, step.wanted], None)
+    weight = first_weight(model)
+    check_call(weight, [])
+    return read(model, reader, weight.dtype)
 
 
 def _is_plain(value: Any, *shapes: Any) -> bool:
@@ -121,7 +98,7 @@ def _plain_call(model: Any, options: dict[str, Any]) -> Any:
     if not (type(ids) is Tensor and ids.ndim == 2 and ids.numel() and uses_cache and is_wanted):
         return None
     check_rest(options)
-    stack, (batch, tokens) = stack_of(model), ids.shape
+    stack, (batch, tokens) = Stack(*read_whole(model, read_decoder)), ids.shape
     cache = DynamicCache(config=model.config) if cache is None else cache
     layers = growable.growable_layers(cache, len(stack.recipe.layers))
     past = layers[0].get_seq_length() if layers else 0
@@ -136,7 +113,8 @@ def _plain_call(model: Any, options: dict[str, Any]) -> Any:
         return None
     if positions is None:
         positions = torch.arange(past, past + tokens, device=ids.device)[None]
-    return stack.finish(_run_on_dynamic_cache(stack, ids, positions, keep, layers), cache)
+    x = _run_on_dynamic_cache(stack, ids, positions, keep, layers)
+    return stack.recipe.output_type(stack.normalize(x), cache)
 
 
 class Model(StandIn):
@@ -146,13 +124,8 @@ class Model(StandIn):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not (torch.compiler.is_compiling() or torch._C._is_tracing() or torch.is_grad_enabled()):
-            options = signature_of(stock_class(self)).bind(args, kwargs)
-            if type(step := options.get("cache")) is PagedStep:
-                return _paged_step(
-                    stack_of(self), options["input_ids"], options["position_ids"], step
-                )
             try:
-                result = _plain_call(self, options)
+                result = _plain_call(self, signature_of(stock_class(self)).bind(args, kwargs))
             except UnsupportedError:
                 result = None  # A layer that cannot be fused says so itself.
             if result is not None:

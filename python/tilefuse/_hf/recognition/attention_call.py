@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tilefuse._hf.recognition.nodes import Node, either_way, take_scale
+from tilefuse._hf.recognition.nodes import Node, either_way, take_scale, take_softcap
 from tilefuse._hf.recognition.rebinding import home_of, is_library
 from tilefuse._hf.recognition.recipes import CacheUse
 from tilefuse._hf.recognition.symbols import Symbol, check_no_dropout, node_of, refuse
@@ -52,19 +52,12 @@ def _unrepeated(node: Any) -> Any:
     return node
 
 
-def _take_softcap(node: Node) -> tuple[float | None, Node]:
-    match take_scale(node):
-        case cap, Node("tanh", (Node("div", (inner, divisor)),)) if divisor == cap:
-            return cap, inner
-    return None, node
-
-
 def _read_eager(result: Node, q: Node, k: Node, v: Node, mask: Any) -> tuple[float, float | None]:
     """Each family spells out its own eager attention. Returns the scale and the soft cap."""
     match result:
         case Node("permute", (Node("matmul", (Node("softmax", (scores,)), values)), (0, 2, 1, 3))):
             unmasked = [inner for inner, added in either_way(scores, "add") if added is mask]
-            softcap, scaled = _take_softcap(unmasked[0] if unmasked else scores)
+            softcap, scaled = take_softcap(unmasked[0] if unmasked else scores)
             match take_scale(scaled):
                 case scale, Node("matmul", (queries, Node("permute", (keys, (0, 1, 3, 2))))):
                     found = (queries, _unrepeated(keys), _unrepeated(values))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
-from tilefuse._hf.recognition.blocks import input_width
+from tilefuse._hf.recognition.blocks import input_width, read_norm
 from tilefuse._hf.recognition.layer import check_rest, read_layer, signature_of
-from tilefuse._hf.recognition.nodes import BATCH, TOKENS, Node, either_way, take_scale
+from tilefuse._hf.recognition.nodes import BATCH, TOKENS, Node, either_way, take_scale, unshaped
 from tilefuse._hf.recognition.rebinding import rebound
 from tilefuse._hf.recognition.recipes import Decoder, Rotary
 from tilefuse._hf.recognition.symbols import Symbol, node_of, refuse, symbol
@@ -46,7 +46,7 @@ class _Step:
         return Node("mask", (config.sliding_window if slides else None,), ())
 
     def call(self, name: str, part: Any, shadow: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Layers are read. Other parts will be called as they are, so what they do is no matter."""
+        """Layers must be recognised. Any other part can be called as it is."""
         if isinstance(part, nn.Dropout):
             return self._tracer.run(part, *args, **kwargs)
         signature = signature_of(stock_class(part))
@@ -62,11 +62,35 @@ class _Step:
         operands = [self._node(given[name]) for name in signature.names[: len(given)]]
         place = self._tracer.place_of(part)
         if operands[1:2] == [self.positions.node]:
-            return Rotary(place, tuple(operands[2:]))
+            rotary = Rotary(place, tuple(operands[2:]))
+            return self._follow(name, part, self._plain_rotary, rotary) or rotary
+        if len(operands) == 1 and getattr(operands[0], "op", "") == "layer":
+            norm = self._follow(name, part, functools.partial(read_norm, self._tracer))
+            return symbol("call", self._shape, self._tracer.dtype, norm or place, *operands)
         return symbol("call", self._shape, self._tracer.dtype, place, *operands)
 
+    def _follow(self, name: str, part: Any, reader: Any, *more: Any) -> Any:
+        """None if the part has to be called."""
+        try:
+            self._tracer.check_skippable(name, part)
+            return reader(part, *more)
+        except UnsupportedError:
+            return None
 
-def _called_on(node: Any, operand: Node) -> int | None:
+    def _plain_rotary(self, part: Any, rotary: Rotary) -> Rotary | None:
+        x = symbol("input", self._shape, self._tracer.dtype)
+        tables = self._tracer.run(part, x, self.positions, *rotary.arguments)
+        match [take_scale(table.node) for table in tables if table.dtype is x.dtype]:
+            case [(scale, Node("cosine", (Node("cat", (angles, same)) as both,))), (other, sine)]:
+                is_pair = (other, sine.op, sine.args, same) == (scale, "sine", (both,), angles)
+                for places, steps in either_way(angles, "mul"):
+                    is_outer = unshaped(places) is self.positions.node and places.shape[2:] == (1,)
+                    if is_pair and is_outer and steps.op == "parameter" and len(steps.shape) == 1:
+                        return rotary._replace(inv_freq=steps.args[0], scale=scale)
+        return None
+
+
+def called_on(node: Any, operand: Node) -> int | None:
     is_call = isinstance(node, Node) and node.op == "call" and node.args[1:] == (operand,)
     return node.args[0] if is_call else None
 
@@ -92,10 +116,10 @@ def _match(result: Any, step: _Step) -> Decoder | None:
         return None
     places = None
     for tokens, added in either_way(node, "add"):
-        if (place := _called_on(added, step.positions.node)) is not None:
+        if (place := called_on(added, step.positions.node)) is not None:
             node, places = tokens, place
     scale, node = take_scale(node)
-    embedding = _called_on(node, step.ids.node)
+    embedding = called_on(node, step.ids.node)
     layers, rotaries, windows = zip(*found, strict=True)
     if embedding is None:
         return None

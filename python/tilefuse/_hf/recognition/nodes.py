@@ -40,3 +40,10 @@ def take_scale(node: Node) -> tuple[float, Node]:
         if isinstance(scale, float):
             return scale, inner
     return 1.0, node
+
+
+def take_softcap(node: Node) -> tuple[float | None, Node]:
+    match take_scale(node):
+        case cap, Node("tanh", (Node("div", (inner, divisor)),)) if divisor == cap:
+            return cap, inner
+    return None, node

@@ -26,7 +26,8 @@ _IGNORED = frozenset(vars(nn.Module()).keys() - _READ | {"max_seq_len_cached", "
 
 class _Reading(NamedTuple):
     outline: _native.Outline
-    dtype: Any
+    question: tuple[Any, Any]
+    """The reader and the type."""
     recipe: Any
     error: tuple[type[UnsupportedError], str] | None
     recorded: set[str]
@@ -44,18 +45,24 @@ def _read_afresh(module: Any, reader: Callable[[Tracer, Any], Any], dtype: Any) 
     outline = _native.Outline(module, _OPENED, _CLOSED, _IGNORED)
     tracer = Tracer(outline.members(module) or [], dtype)
     try:
-        return _Reading(outline, dtype, reader(tracer, module), None, tracer.recorded)
+        return _Reading(outline, (reader, dtype), reader(tracer, module), None, tracer.recorded)
     except UnsupportedError as error:
-        return _Reading(outline, dtype, None, (type(error), str(error)), set())
+        return _Reading(outline, (reader, dtype), None, (type(error), str(error)), set())
     finally:
         tracer.close()
 
 
+def first_weight(module: Any) -> Any:
+    """It tells the type and the device of the activations. None if there is none."""
+    for tensor in (*module._parameters.values(), *module._buffers.values()):
+        if tensor is not None and tensor.is_floating_point():
+            return tensor
+    found = (first_weight(part) for part in module._modules.values() if part is not None)
+    return next((tensor for tensor in found if tensor is not None), None)
+
+
 def dtype_of(module: Any) -> Any:
-    tensors = (
-        t for part in module.modules() for t in (*part.parameters(False), *part.buffers(False))
-    )
-    return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+    return getattr(first_weight(module), "dtype", torch.float32)
 
 
 def read(
@@ -66,7 +73,8 @@ def read(
     if has_hooks and module._modules:
         raise UnsupportedError("a global module hook is registered")
     reading = _READINGS.get(module)
-    members = reading.outline.members(module) if reading and reading.dtype is dtype else None
+    is_answer = reading and reading.question == (reader, dtype)
+    members = reading.outline.members(module) if reading and is_answer else None
     if reading is None or members is None:
         reading = _READINGS[module] = _read_afresh(module, reader, dtype)
         members = reading.outline.members(module) or []

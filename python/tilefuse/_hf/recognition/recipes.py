@@ -81,6 +81,9 @@ class Rotary(NamedTuple):
 
     module: int
     arguments: tuple[Any, ...]
+    inv_freq: int | None = None
+    """Given if they are just `scale` times those of the positions times this."""
+    scale: float = 1.0
 
 
 class Decoder(NamedTuple):
@@ -92,5 +95,15 @@ class Decoder(NamedTuple):
     layers: tuple[Layer, ...]
     rotaries: tuple[Rotary | None, ...]
     windows: tuple[int | None, ...]
-    norm: int | None
+    norm: Norm | int | None
+    """A module that is to be called, unless it is a plain norm."""
     output_type: type
+
+
+class LanguageModel(NamedTuple):
+    """`scale * head(decoder(ids))`, and then soft-capped."""
+
+    decoder: Decoder
+    head: int
+    scale: float
+    softcap: float | None

@@ -243,6 +243,12 @@ class Symbol:
     def tanh(self) -> "Symbol":
         return self.derive("tanh")
 
+    def cos(self) -> "Symbol":
+        return self.derive("cosine")
+
+    def sin(self) -> "Symbol":
+        return self.derive("sine")
+
     def _check_last_axis(self, op: str, dim: Any) -> None:
         if dim not in (-1, self.ndim - 1):
             refuse(f"calls {op} along a leading axis")
