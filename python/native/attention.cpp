@@ -4,6 +4,7 @@
 #include "bindings.h"
 #include "call.h"
 #include "core/text.h"
+#include "ops/attention_backward.h"
 #include "ops/checks.h"
 
 namespace tilefuse::python {
@@ -114,6 +115,39 @@ nb::object py_attention(handle q, handle k, handle v, handle lengths, handle cho
                       });
 }
 
+/// `given` is (out, lse, d_out, d_lse), and `wanted` has a flag for the mask, the slopes and the
+/// sinks. Returns the gradients of q, k, v and of those that are wanted.
+nb::object py_attention_backward(handle q, handle k, handle v, handle lengths, handle choices,
+                                 handle given, handle wanted) {
+  Call call("attention_backward", q);
+  const Tensor queries = call.input("q", q);
+  const KeysAndValues stored{call.input("k", k), call.input("v", v)};
+  const Batching batching = call.batching(lengths);
+  AttentionOptions options = read_options(call, choices);
+  const Tensor out = call.input("out", given[0]);
+  options.lse = call.input("lse", given[1]);
+  std::vector<Output> outputs;
+  const auto like = [&](const Tensor& tensor) {
+    return outputs.emplace_back(call.output_like(tensor)).tensor;
+  };
+  const auto if_wanted = [&](int i, const std::optional<Tensor>& tensor) -> std::optional<Tensor> {
+    if (!tensor || !call.flag("wanted", wanted[i])) return std::nullopt;
+    return outputs.emplace_back(call.output(DType::kFloat32, tensor->shape)).tensor;
+  };
+  const AttentionGradients gradients{call.input("out's gradient", given[2]),
+                                     call.optional("lse's gradient", given[3]),
+                                     like(queries),
+                                     like(stored.k),
+                                     like(stored.v),
+                                     if_wanted(0, options.mask),
+                                     if_wanted(1, options.alibi_slopes),
+                                     if_wanted(2, options.sinks)};
+  call.run([&](const Context& context) {
+    attention_backward(queries, stored, batching, out, options, gradients, context);
+  });
+  return call.finish(outputs);
+}
+
 /// `cache` is (k_cache, v_cache, k_scale, v_scale).
 nb::object py_paged_attention(handle q, handle cache, handle k_new, handle v_new, handle lengths,
                               handle choices, handle return_lse, handle given) {
@@ -206,6 +240,7 @@ nb::object py_select_keys(handle q, handle k, handle top_k, handle lengths, hand
 void bind_attention(nb::module_& module) {
   define(module, "attention", py_attention<false>);
   define(module, "attention_varlen", py_attention<true>);
+  define(module, "attention_backward", py_attention_backward);
   define(module, "paged_attention", py_paged_attention);
   define(module, "append_to_cache", py_append_to_cache);
   define(module, "quantize_kv", py_quantize_kv);

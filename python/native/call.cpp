@@ -5,29 +5,6 @@
 #include "torch_threads.h"
 
 namespace tilefuse::python {
-namespace {
-
-/// Looked up once, and never released. Use it only for a PyTorch tensor.
-struct Torch {
-  nb::object module = nb::module_::import_("torch");
-  nb::object is_grad_enabled = module.attr("is_grad_enabled");
-  nb::object is_tracing = module.attr("_C").attr("_is_tracing");
-  nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
-  nb::object is_neg = module.attr("Tensor").attr("is_neg");
-  nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
-};
-
-const Torch& torch() {
-  // Not a guarded static: importing can release the GIL, and a thread waiting on the guard holds
-  // it.
-  static const Torch* functions = nullptr;
-  if (functions == nullptr) functions = new Torch;
-  return *functions;
-}
-
-bool is_true(const nb::object& object) { return object.is(Py_True); }
-
-}  // namespace
 
 Context& overrides() {
   static Context context;
@@ -41,24 +18,37 @@ Context current_context() {
 }
 
 Call::Call(const char* op, nb::handle first) : Call(op, framework_of(first)) {
-  if (framework_.is_torch && is_true(torch().is_tracing())) {
-    fail(op_, "called under torch.jit.trace, which would record the result as a constant; ",
-         "expected eager execution");
+  if (!framework_.is_torch) return;
+  if (is_below_dispatcher()) {
+    heeds_gradients_ = false;
+    return;
   }
+  may_divert_ = true;
+  heeds_gradients_ = is_true(torch().is_grad_enabled());
+  is_autocast_ = is_true(torch().is_autocast_enabled());
+  is_diverted_ = is_autocast_ || is_watched();
 }
 
 Tensor Call::stored(const char* name, nb::handle object) {
+  // Neither has memory to check.
+  if (may_divert_ &&
+      (framework_of(object).is_dispatching || (is_diverted_ && is_true(torch().has_transforms()))))
+    throw Diverted();
   Imported imported = import_tensor(op_, name, object);
   if (imported.owner.is_valid()) owners_.push_back(std::move(imported.owner));
   return imported.tensor;
 }
 
-void Call::refuse_gradients(const char* name, nb::handle object) const {
-  if (framework_of(object).is_torch && is_true(object.attr(torch().requires_grad)) &&
-      is_true(torch().is_grad_enabled())) {
-    fail(op_, name, " requires grad, and this operator has no gradient; call it under ",
+void Call::heed_gradients(const char* name, nb::handle object) {
+  if (!heeds_gradients_ || !framework_of(object).is_torch ||
+      !is_true(object.attr(torch().requires_grad)) || !is_true(torch().is_grad_enabled())) {
+    return;
+  }
+  if (!may_divert_) {
+    fail(op_, name, " requires grad, which this call cannot record; call it under ",
          "torch.no_grad(), or pass ", name, ".detach()");
   }
+  is_diverted_ = true;
 }
 
 Tensor Call::values(const char* name, nb::handle object) {
@@ -70,7 +60,7 @@ Tensor Call::values(const char* name, nb::handle object) {
 }
 
 Tensor Call::input(const char* name, nb::handle object) {
-  refuse_gradients(name, object);
+  heed_gradients(name, object);
   return values(name, object);
 }
 
@@ -132,9 +122,12 @@ Activation Call::activation(nb::handle object) const {
 }
 
 std::optional<Norm> Call::norm(nb::handle object) {
-  if (object.is_none()) return std::nullopt;
-  return Norm{flag("centered", object[0]), input("norm's weight", object[1]),
-              optional("norm's bias", object[2]), number("eps", object[3])};
+  return object.is_none() ? std::nullopt : std::optional(given_norm(object));
+}
+
+Norm Call::given_norm(nb::handle object) {
+  return {flag("centered", object[0]), input("norm's weight", object[1]),
+          optional("norm's bias", object[2]), number("eps", object[3])};
 }
 
 Batching Call::batching(nb::handle items) {
@@ -176,6 +169,12 @@ nb::object Call::finish(Output& output) const {
   // Autograd must learn of the write, or a graph that saved `out` would give wrong gradients.
   if (framework_of(output.given).is_torch) torch().increment_version(output.given);
   return nb::borrow(output.given);
+}
+
+nb::object Call::finish(std::vector<Output>& outputs) const {
+  nb::list results;
+  for (Output& output : outputs) results.append(finish(output));
+  return results;
 }
 
 }  // namespace tilefuse::python

@@ -5,8 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "exchange.h"
+#include "diversion.h"
 #include "tilefuse/attention.h"
+#include "tilefuse/error.h"
 #include "tilefuse/linear.h"
 
 namespace tilefuse::python {
@@ -15,6 +16,8 @@ namespace tilefuse::python {
 struct PackedWeight {
   Weight weight;
   const Framework* framework;
+  nb::object handle =
+      {};  ///< Stands for it in PyTorch's operators. Made when it is first asked for.
 };
 
 inline bool is_packed(nb::handle object) { return nb::isinstance<PackedWeight>(object); }
@@ -34,12 +37,14 @@ Context current_context();
 
 class Call {
  public:
-  /// Results go to the framework of `first`.
+  /// For an operator, which may be diverted. Results go to the framework of `first`.
   Call(const char* op, nb::handle first);
   Call(const char* op, const Framework& framework) : op_(op), framework_(framework) {}
 
   const char* op() const { return op_; }
   const Framework& framework() const { return framework_; }
+  /// Final once all inputs have been read.
+  bool is_diverted() const { return is_diverted_; }
 
   Tensor input(const char* name, nb::handle object);
   /// For a tensor whose gradient does not matter, or a caller that has seen to it.
@@ -56,6 +61,7 @@ class Call {
   Activation activation(nb::handle object) const;
   /// From None, or the tuple (centered, weight, bias, eps).
   std::optional<Norm> norm(nb::handle object);
+  Norm given_norm(nb::handle object);
   /// From the tuple of its fields.
   Batching batching(nb::handle items);
 
@@ -64,21 +70,33 @@ class Call {
   Output written(const char* name, nb::handle given);
   Output output_like(const Tensor& x, nb::handle given = nb::none());
   nb::object finish(Output& output) const;
+  /// As a list.
+  nb::object finish(std::vector<Output>& outputs) const;
 
   /// Calls `work(context)` without the GIL.
   template <class Work>
   void run(const Work& work) const {
-    const Context context = current_context();
+    Context context = current_context();
+    if (is_diverted_) context.backend = &checking_backend();
     const nb::gil_scoped_release released;
-    work(context);
+    try {
+      work(context);
+    } catch (const TypeError&) {
+      if (!is_autocast_) throw;  // It may yet make the types agree.
+    }
+    if (is_diverted_) throw Diverted();
   }
 
  private:
-  void refuse_gradients(const char* name, nb::handle object) const;
+  void heed_gradients(const char* name, nb::handle object);
 
   const char* op_;
   const Framework& framework_;
   std::vector<nb::object> owners_;
+  bool heeds_gradients_ = true;
+  bool may_divert_ = false;
+  bool is_diverted_ = false;
+  bool is_autocast_ = false;
 };
 
 }  // namespace tilefuse::python

@@ -76,6 +76,7 @@ Framework inspect(nb::handle object) {
   const nb::object interop = nb::module_::import_("tilefuse._interop");
   return {.api = exchange_api_of(object.type()),
           .is_torch = nb::cast<bool>(interop.attr("is_torch_tensor")(object)),
+          .is_dispatching = nb::cast<bool>(interop.attr("is_dispatching")(object)),
           .speaks_dlpack = nb::hasattr(object, "__dlpack__"),
           .from_dlpack = interop.attr("importer_for")(object)};
 }

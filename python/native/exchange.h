@@ -17,6 +17,7 @@ namespace nb = nanobind;
 struct Framework {
   const DLPackExchangeAPI* api = nullptr;
   bool is_torch = false;
+  bool is_dispatching = false;  ///< A subclass of PyTorch's tensor that handles operators itself.
   bool speaks_dlpack = false;
   nb::object from_dlpack;  ///< None: results are NumPy arrays.
 };

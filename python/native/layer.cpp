@@ -151,7 +151,7 @@ nb::object py_norm(handle recipe, handle members, handle x) {
 }
 
 nb::object py_linear_as_for_few_rows(handle x, handle weight, handle bias) {
-  Call call("linear", x);
+  Call call("linear", framework_of(x));
   const Tensor input = call.input("x", x);
   const Weight matrix = call.weight("weight", weight);
   const LinearOptions options{call.optional("bias", bias)};

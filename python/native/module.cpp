@@ -19,6 +19,8 @@ NB_MODULE(_native, module) {
   bind_products(module);
   bind_moe(module);
   bind_rowwise(module);
+  bind_training(module);
+  bind_diversion(module);
   bind_attention(module);
   bind_page_allocator(module);
   bind_layer(module);

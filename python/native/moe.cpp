@@ -80,8 +80,8 @@ nb::object py_grouped_linear(handle x, handle weight, handle offsets, handle bia
   GroupedLinearOptions options{call.optional("bias", bias), call.activation(activation)};
   Output out = call.output(input.dtype, grouped_linear_shape(input, matrices, options), given);
   // The hook gets views of the result, so that exists before it is written.
-  nb::object result = call.finish(out);
-  if (!on_group.is_none()) {
+  nb::object result = call.is_diverted() ? nb::none() : call.finish(out);
+  if (!on_group.is_none() && !call.is_diverted()) {
     options.on_group = [&](Index group, Index begin, Index end) {
       const nb::gil_scoped_acquire acquired;
       on_group(group, result[nb::slice(begin, end)]);

@@ -130,10 +130,27 @@ nb::str describe(const PackedWeight& packed) {
                      .c_str());
 }
 
+/// A plain descriptor, which torch.compile reads as it reads an attribute.
+PyObject* handle_of(PyObject* self, void* /*closure*/) {
+  try {
+    nb::object& kept = nb::inst_ptr<PackedWeight>(self)->handle;
+    if (!kept.is_valid())
+      kept = nb::module_::import_("tilefuse._torch.weights").attr("new_handle")(handle(self));
+    return Py_NewRef(kept.ptr());
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  }
+}
+
+PyGetSetDef descriptors[] = {{"_handle", handle_of}, {}};
+const PyType_Slot kSlots[] = {{Py_tp_getset, descriptors}, {}};
+
 }  // namespace
 
 void bind_weight(nb::module_& module) {
-  nb::class_<PackedWeight>(module, "Weight", "A matrix from `pack` or `quantize`.")
+  nb::class_<PackedWeight>(module, "Weight", "A matrix from `pack` or `quantize`.",
+                           nb::is_weak_referenceable(), nb::type_slots(kSlots))
       .def_prop_ro("shape", shape_of, "[out, in], or [experts, out, in].")
       .def_prop_ro(
           "nbytes", [](const PackedWeight& self) { return self.weight.nbytes(); },

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tilefuse import _native
+from tilefuse._dispatch import dispatch
 from tilefuse._interop import draw_seed
 from tilefuse._tensor import T, Tensor
 
@@ -60,7 +60,9 @@ def attention(
     seed = draw_seed(q) if dropout_p and dropout_seed is None else dropout_seed
     scoring = (causal, scale, window, mask, alibi_slopes, softcap, sinks, dropout_p, seed)
     options = (scoring, rope_inv_freq, rope_interleaved, k_scale, v_scale, key_indices, tiles)
-    return _native.attention(q, k, v, (q_lens, kv_lens, None, None, None), options, return_lse, out)
+    return dispatch(
+        "attention", q, k, v, (q_lens, kv_lens, None, None, None), options, return_lse, out
+    )
 
 
 def attention_varlen(
@@ -98,7 +100,7 @@ def attention_varlen(
     scoring = (causal, scale, window, mask, alibi_slopes, softcap, sinks, dropout_p, seed)
     options = (scoring, rope_inv_freq, rope_interleaved, k_scale, v_scale, key_indices, tiles)
     batching = (None, None, cu_seqlens_q, cu_seqlens_k, None)
-    return _native.attention_varlen(q, k, v, batching, options, return_lse, out)
+    return dispatch("attention_varlen", q, k, v, batching, options, return_lse, out)
 
 
 def paged_attention(
@@ -144,7 +146,7 @@ def paged_attention(
     options = (scoring, rope_inv_freq, rope_interleaved, k_scale, v_scale, key_indices, tiles)
     cache = (k_cache, v_cache, k_scale, v_scale)
     batching = (None, kv_lens, cu_seqlens_q, None, block_table)
-    return _native.paged_attention(q, cache, k_new, v_new, batching, options, return_lse, out)
+    return dispatch("paged_attention", q, cache, k_new, v_new, batching, options, return_lse, out)
 
 
 def append_to_cache(
@@ -160,7 +162,7 @@ def append_to_cache(
 
     `scale` is for an int8 cache.
     """
-    _native.append_to_cache(new, cache, (None, kv_lens, cu_seqlens_q, None, block_table), scale)
+    dispatch("append_to_cache", new, cache, (None, kv_lens, cu_seqlens_q, None, block_table), scale)
 
 
 def quantize_kv(x: T) -> tuple[T, T]:
@@ -168,7 +170,7 @@ def quantize_kv(x: T) -> tuple[T, T]:
 
     A scale is its row's largest magnitude over 127, or NaN if the row is not finite.
     """
-    return _native.quantize_kv(x)
+    return dispatch("quantize_kv", x)
 
 
 def _parts(name: str, parts: Any) -> list[Any]:
@@ -193,7 +195,7 @@ def merge_attention(outs: Iterable[T], lses: Iterable[Tensor]) -> tuple[T, T]:
             f"merge_attention: outs has {len(outs)} parts and lses has {len(lses)}; "
             "expected the same number, and at least one"
         )
-    return _native.merge_attention(outs, lses)
+    return dispatch("merge_attention", outs, lses)
 
 
 def select_keys(
@@ -223,4 +225,6 @@ def select_keys(
     go to the lower position, and NaN ranks highest.
     """
     batching = (q_lens, kv_lens, cu_seqlens_q, cu_seqlens_k, block_table)
-    return _native.select_keys(q, k, top_k, batching, (causal, window, k_scale, head_weights), out)
+    return dispatch(
+        "select_keys", q, k, top_k, batching, (causal, window, k_scale, head_weights), out
+    )

@@ -12,6 +12,13 @@ def is_torch_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_dispatching(value: Any) -> bool:
+    """Whether it is of a subclass of PyTorch's tensor that handles operators itself."""
+    if not is_torch_tensor(value):
+        return False
+    return type(value).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
 def importer_for(value: Any) -> Callable[[Any], Any] | None:
     """The `from_dlpack` of the value's framework, or None if results should be NumPy arrays."""
     if is_torch_tensor(value):
@@ -23,8 +30,11 @@ def importer_for(value: Any) -> Callable[[Any], Any] | None:
     return getattr(namespace, "from_dlpack", None)
 
 
-def draw_seed(value: object) -> int:
-    """From the global generator of the value's framework, so that seeding it repeats a result."""
+def draw_seed(value: object) -> Any:
+    """From the global generator of the value's framework, so that seeding it repeats a result.
+
+    PyTorch's stays a tensor, which a compiled graph can draw too.
+    """
     if is_torch_tensor(value):
-        return int(sys.modules["torch"].randint(2**62, (), device="cpu"))
+        return sys.modules["torch"].randint(2**62, (), device="cpu")
     return int(np.random.randint(2**62, dtype=np.int64))

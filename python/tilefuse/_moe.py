@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilefuse import _native
+from tilefuse._dispatch import dispatch
 from tilefuse._products import Matrix
 from tilefuse._tensor import T, Tensor
 
@@ -36,7 +36,7 @@ def moe_route(
         given, missing = ("top_groups", "groups") if groups is None else ("groups", "top_groups")
         raise ValueError(f"moe_route: {given} was given without {missing}; expected both")
     limits = (1, 1) if groups is None else (groups, top_groups)
-    return _native.moe_route(logits, top_k, normalize, scoring, scale, correction_bias, *limits)
+    return dispatch("moe_route", logits, top_k, normalize, scoring, scale, correction_bias, *limits)
 
 
 def moe(
@@ -69,7 +69,7 @@ def moe(
     if shared is not None and not (isinstance(shared, tuple | list) and len(shared) == 2):
         raise TypeError(f"moe: shared is a {type(shared).__name__}; expected (gate_up, down)")
     always = shared and (*shared, shared_weights)
-    return _native.moe(x, expert_ids, weights, gate_up, down, activation, always, residual, out)
+    return dispatch("moe", x, expert_ids, weights, gate_up, down, activation, always, residual, out)
 
 
 def moe_permute(x: T, expert_ids: Tensor, experts: int) -> tuple[T, T, T]:
@@ -78,7 +78,7 @@ def moe_permute(x: T, expert_ids: Tensor, experts: int) -> tuple[T, T, T]:
     `rows` is `[tokens * top_k, in]`, by expert and within one by token. Expert `e` has rows
     `offsets[e]` to `offsets[e + 1]`. `places`, like `expert_ids`, has the row of each choice.
     """
-    return _native.moe_permute(x, expert_ids, experts)
+    return dispatch("moe_permute", x, expert_ids, experts)
 
 
 def grouped_linear(
@@ -102,7 +102,7 @@ def grouped_linear(
         raise TypeError(
             f"grouped_linear: on_group is a {type(on_group).__name__}; expected a function"
         )
-    return _native.grouped_linear(x, weight, offsets, bias, activation, on_group, out)
+    return dispatch("grouped_linear", x, weight, offsets, bias, activation, on_group, out)
 
 
 def moe_combine(
@@ -114,4 +114,4 @@ def moe_combine(
     out: T | None = None,
 ) -> T:
     """`(weights[..., None] * rows[places]).sum(-2) + residual`. `out` may be `residual`."""
-    return _native.moe_combine(rows, places, weights, residual, out)
+    return dispatch("moe_combine", rows, places, weights, residual, out)

@@ -119,6 +119,13 @@ def _new_optimized(stock: type) -> Any:
     return cls.__new__(cls)
 
 
+def _causal_lm_loss(*args: Any, **kwargs: Any) -> Any:
+    """The same for their loss."""
+    from tilefuse._hf.loss import causal_lm_loss
+
+    return causal_lm_loss(*args, **kwargs)
+
+
 def _new_quantized(stock: type) -> Any:
     """The same for quantized modules."""
     from tilefuse._hf.quantized import quantized_class_for

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilefuse import _native
+from tilefuse._dispatch import dispatch
 from tilefuse._native import Weight
 from tilefuse._tensor import T, Tensor
 
@@ -77,8 +77,7 @@ def linear(
     """
     plain = scale is None and norm is None and heads is None
     extras = None if plain else (scale, _norm("linear", norm), heads)
-    result: T = _native.linear(x, weight, bias, activation, residual, out, extras)
-    return result
+    return dispatch("linear", x, weight, bias, activation, residual, out, extras)
 
 
 def ffn(
@@ -101,7 +100,9 @@ def ffn(
     `x` or `residual`.
     """
     biases = (up_bias, gate_bias, down_bias)
-    return _native.ffn(x, up, down, gate, activation, *biases, residual, _norm("ffn", norm), out)
+    return dispatch(
+        "ffn", x, up, down, gate, activation, *biases, residual, _norm("ffn", norm), out
+    )
 
 
 def _affines(op: str, weight: Any, bias: Any) -> tuple[tuple[Any, Any], ...]:
@@ -137,7 +138,7 @@ def qkv(
     """
     options = (_norm("qkv", norm), inv_freq, positions, interleaved)
     kv_heads = heads if kv_heads is None else kv_heads
-    return _native.qkv(x, _affines("qkv", weight, bias), heads, kv_heads, options)
+    return dispatch("qkv", x, _affines("qkv", weight, bias), heads, kv_heads, options)
 
 
 def qkv_to_cache(
@@ -167,7 +168,7 @@ def qkv_to_cache(
     cache = (k_cache, v_cache, k_scale, v_scale)
     batching = (None, kv_lens, cu_seqlens_q, None, block_table)
     options = (_norm(op, norm), inv_freq, positions, interleaved)
-    return _native.qkv_to_cache(x, _affines(op, weight, bias), cache, batching, options, out)
+    return dispatch("qkv_to_cache", x, _affines(op, weight, bias), cache, batching, options, out)
 
 
 def conv(
@@ -193,4 +194,4 @@ def conv(
             f"conv: batch_norm is a {type(batch_norm).__name__}; expected a tilefuse.BatchNorm"
         )
     geometry = (stride, padding, dilation, groups)
-    return _native.conv(x, weight, bias, geometry, batch_norm, activation, out)
+    return dispatch("conv", x, weight, bias, geometry, batch_norm, activation, out)

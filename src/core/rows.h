@@ -41,6 +41,11 @@ class Rows {
     return {first_.data + offset + index * strides_[0], first_.step, first_.dtype};
   }
 
+  /// Whether each element lies right after the same one of the row before.
+  TILEFUSE_INLINE bool is_transposed() const {
+    return axes_ == 1 && picks_ == nullptr && width_ > 1 && strides_[0] == dtype_size(dtype());
+  }
+
   Rows slice(Range rows) const;
   /// Row i is now row(picks[i]). For rows that are neither a slice nor picked already.
   Rows picked(std::span<const Index> picks) const;

@@ -1,6 +1,9 @@
 #include "ops/attention.h"
 
+#include <cstring>
+
 #include "core/memory_pool.h"
+#include "ops/attention_backward.h"
 #include "ops/dispatch.h"
 #include "ops/rope.h"
 
@@ -36,16 +39,7 @@ class AttentionCall {
   void run(const Batching& batching, const KeysAndValues* fresh, const Tensor& out,
            const Context& context) {
     SequenceList sequences(checks_, batching, q_, k_);
-    const Dims& q = q_.tensor->shape;
-    const bool dense = form_ == BatchForm::kDense;
-    const Dims scores =
-        dense ? Dims{q[0], q[1], q[2], kv_.k.shape[2]}
-              : Dims{sequences.batch(), q[1], sequences.longest_q(), sequences.longest_kv()};
-    apply_options(checks_, options_, scores, dense, problem_);
-    check_rotation();
-    if (options_.rope_inv_freq) sequences.spell_out();
-    if (options_.key_indices) sequences.pick_keys(*options_.key_indices, problem_.shape.reach);
-    sequences.describe(problem_);
+    describe(sequences);
     if (fresh != nullptr) add_append(*fresh, sequences);
     check_outputs(out, fresh);
 
@@ -58,7 +52,73 @@ class AttentionCall {
     profiled(checks_.op(), attend, [&] { return cost_of(problem_); });
   }
 
+  void run_backward(const Batching& batching, const Tensor& out,
+                    const AttentionGradients& gradients, const Context& context) {
+    SequenceList sequences(checks_, batching, q_, k_);
+    sequences.spell_out();
+    describe(sequences);
+    check_outputs(out, nullptr);
+    checks_.floating({"out's gradient", gradients.d_out});
+    checks_.shape({"out's gradient", gradients.d_out}, out.shape, "like out");
+    checks_.floating({"lse's gradient", gradients.d_lse});
+    checks_.shape({"lse's gradient", gradients.d_lse}, without_last(out.shape), "like lse");
+    if (!options_.lse || options_.k_scale) checks_.fail("expected lse, and keys that are not int8");
+    const auto per_head = [](const std::optional<Tensor>& tensor) {
+      return tensor ? HeadTensor(as_column(as_column(*tensor))) : HeadTensor();
+    };
+
+    const Backend& backend = backend_of(context);
+    const Resources resources = resources_of(context);
+    if (options_.rope_inv_freq) rotate_inputs(sequences, nullptr, backend, resources);
+    const AttentionBackwardProblem problem{
+        problem_,
+        sequences.live(),
+        head_tensor(gradients.d_out),
+        head_numbers(gradients.d_lse),
+        head_tensor(gradients.dq),
+        head_tensor(gradients.dk),
+        head_tensor(gradients.dv),
+        gradients.d_mask ? HeadTensor(*gradients.d_mask) : HeadTensor(),
+        per_head(gradients.d_slopes),
+        per_head(gradients.d_sinks)};
+    const bool has_padding = batching.q_lens || batching.kv_lens || batching.cu_seqlens_q;
+    for (const Tensor* tensor : {&gradients.dq, &gradients.dk, &gradients.dv}) {
+      if (has_padding) clear(*tensor);
+    }
+    for (const auto* tensor : {&gradients.d_mask, &gradients.d_slopes, &gradients.d_sinks}) {
+      if (*tensor) clear(**tensor);
+    }
+    dispatch(checks_.op(), problem, context);
+    if (!options_.rope_inv_freq) return;
+    rotate(sequences, gradients.dq, gradients.dq, {.at_queries = true, .sign = -1}, backend,
+           resources);
+    rotate(sequences, gradients.dk, gradients.dk, {.at_queries = false, .sign = -1}, backend,
+           resources);
+  }
+
  private:
+  struct Turn {
+    bool at_queries;
+    Index sign = 1;
+  };
+
+  static void clear(const Tensor& dense) {
+    std::memset(dense.data, 0, dense.numel() * dtype_size(dense.dtype));
+  }
+
+  void describe(SequenceList& sequences) {
+    const Dims& q = q_.tensor->shape;
+    const bool dense = form_ == BatchForm::kDense;
+    const Dims scores =
+        dense ? Dims{q[0], q[1], q[2], kv_.k.shape[2]}
+              : Dims{sequences.batch(), q[1], sequences.longest_q(), sequences.longest_kv()};
+    apply_options(checks_, options_, scores, dense, problem_);
+    check_rotation();
+    if (options_.rope_inv_freq) sequences.spell_out();
+    if (options_.key_indices) sequences.pick_keys(*options_.key_indices, problem_.shape.reach);
+    sequences.describe(problem_);
+  }
+
   void add_append(const KeysAndValues& fresh, const SequenceList& sequences) {
     const AttentionShape& shape = problem_.shape;
     const auto checked = [&](Argument rows, Index width) {
@@ -118,34 +178,41 @@ class AttentionCall {
     problem_.lse = head_numbers(options_.lse);
   }
 
+  /// Both tensors are laid out like q or like k.
+  void rotate(const SequenceList& sequences, const Tensor& source, const Tensor& target, Turn turn,
+              const Backend& backend, const Resources& resources) const {
+    const bool at_queries = turn.at_queries;
+    const bool dense = source.rank() == 4;
+    const Tensor x = dense ? swap_axes(source, 1, 2) : source;
+    const Index batch_tokens = dense ? x.shape[1] : 0;
+    std::vector<Index> positions(x.shape[0] * (dense ? batch_tokens : 1));
+    for (const Sequence& sequence : sequences.live()) {
+      const Index first =
+          sequence.batch * batch_tokens + (at_queries ? sequence.first_query : sequence.first_key);
+      for (Index i = 0; i < (at_queries ? sequence.q_len : sequence.kv_len); ++i) {
+        positions[first + i] = turn.sign * (i + (at_queries ? sequence.position : 0));
+      }
+    }
+    backend.run(RopeProblem{.tokens = std::ssize(positions),
+                            .heads = source.shape[1],
+                            .pairs = options_.rope_inv_freq->shape[0],
+                            .interleaved = options_.rope_interleaved,
+                            .x = Rows(x),
+                            .out = Rows(dense ? swap_axes(target, 1, 2) : target),
+                            .positions = Rows(Tensor::dense(positions.data(), DType::kInt64,
+                                                            {std::ssize(positions), 1})),
+                            .inv_freq = Rows(*options_.rope_inv_freq)},
+                resources);
+  }
+
   /// Has the problem read rotated copies. A key is read by many tasks, and is rotated only once.
   void rotate_inputs(const SequenceList& sequences, const KeysAndValues* fresh,
                      const Backend& backend, const Resources& resources) {
     const auto rotated = [&](const Tensor& source, bool at_queries, Buffer& memory) {
-      const bool dense = source.rank() == 4;
-      const Tensor x = dense ? swap_axes(source, 1, 2) : source;
-      const Index batch_tokens = dense ? x.shape[1] : 0;
-      std::vector<Index> positions(x.shape[0] * (dense ? batch_tokens : 1));
-      for (const Sequence& sequence : sequences.live()) {
-        const Index first = sequence.batch * batch_tokens +
-                            (at_queries ? sequence.first_query : sequence.first_key);
-        for (Index i = 0; i < (at_queries ? sequence.q_len : sequence.kv_len); ++i) {
-          positions[first + i] = i + (at_queries ? sequence.position : 0);
-        }
-      }
-      memory = Buffer(x.numel() * dtype_size(x.dtype));
-      const Tensor copy = Tensor::dense(memory.data(), x.dtype, x.shape);
-      backend.run(RopeProblem{.tokens = std::ssize(positions),
-                              .heads = source.shape[1],
-                              .pairs = options_.rope_inv_freq->shape[0],
-                              .interleaved = options_.rope_interleaved,
-                              .x = Rows(x),
-                              .out = Rows(copy),
-                              .positions = Rows(Tensor::dense(positions.data(), DType::kInt64,
-                                                              {std::ssize(positions), 1})),
-                              .inv_freq = Rows(*options_.rope_inv_freq)},
-                  resources);
-      return head_tensor(dense ? swap_axes(copy, 1, 2) : copy);
+      memory = Buffer(source.numel() * dtype_size(source.dtype));
+      const Tensor copy = Tensor::dense(memory.data(), source.dtype, source.shape);
+      rotate(sequences, source, copy, {at_queries}, backend, resources);
+      return head_tensor(copy);
     };
     problem_.q = rotated(*q_.tensor, true, rotated_q_);
     if (fresh != nullptr) append_->k_new = rotated(fresh->k, true, rotated_k_);
@@ -182,6 +249,15 @@ void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batching
   if (batching.block_table) checks.fail("block_table was given; it is accepted by paged_attention");
   AttentionCall(checks, form_of(checks, batching), q, {k, v}, options)
       .run(batching, nullptr, out, context);
+}
+
+void attention_backward(const Tensor& q, const KeysAndValues& kv, const Batching& batching,
+                        const Tensor& out, const AttentionOptions& options,
+                        const AttentionGradients& gradients, const Context& context) {
+  const Checks checks("attention_backward");
+  if (batching.block_table) checks.fail("block_table was given; a paged cache has no gradient");
+  AttentionCall(checks, form_of(checks, batching), q, kv, options)
+      .run_backward(batching, out, gradients, context);
 }
 
 void paged_attention(const Tensor& q, const KeysAndValues& cache,

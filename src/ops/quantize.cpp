@@ -30,15 +30,13 @@ Index span_of(const QuantizedFormat& format) {
 /// Converting between floating-point types gives the same bits on every instruction set.
 const KernelTable& converter() { return fastest_backend().kernels(); }
 
-Index row_scratch_floats(const QuantizedFormat& format) { return 2 * format.depth; }
-
-void write_row(const WeightView& weight, Index column, Index count, Span out, float* scratch) {
-  const std::int32_t* order = weight.format->order;
-  float* const spare = scratch + weight.format->depth;
-  dequantize_column(weight, column, count, order != nullptr ? spare : scratch);
-  for (Index i = 0; order != nullptr && i < count; ++i) scratch[order[i]] = spare[i];
-  converter().store_row({reinterpret_cast<std::byte*>(scratch), kFloatBytes}, count, out, nullptr,
-                        spare);
+/// From a column's values in the order of its codes. `spare` is a row of scratch.
+void write_row(const QuantizedFormat& format, float* values, Index count, Span out, float* spare) {
+  if (format.order != nullptr) {
+    for (Index i = 0; i < count; ++i) spare[format.order[i]] = values[i];
+    values = spare;
+  }
+  converter().store_sums(values, count, out);
 }
 
 }  // namespace
@@ -128,14 +126,17 @@ Weight quantize(const Tensor& weight, Scheme scheme, const QuantizeOptions& opti
 
 void write_quantized_values(const Weight& weight, const Tensor& out, const Context& context) {
   const Rows rows(out);
-  for_each_panel(out.shape, row_scratch_floats(*WeightAccess::view(weight).format), context,
-                 [&](Index expert, Range columns, float* scratch) {
-                   const WeightView source = WeightAccess::view(weight, expert);
-                   for (Index column = columns.begin; column < columns.end; ++column) {
-                     write_row(source, column, rows.width(),
-                               rows.row(expert * columns_of(out.shape) + column), scratch);
-                   }
-                 });
+  const QuantizedFormat& format = *WeightAccess::view(weight).format;
+  const Index stride = padded_stride(format.depth);
+  const auto write_panel = [&](Index expert, Range columns, float* scratch) {
+    converter().decode_panel(WeightAccess::view(weight, expert), columns.begin, scratch, stride);
+    for (Index i = 0; i < columns.size(); ++i) {
+      write_row(format, scratch + i * stride, rows.width(),
+                rows.row(expert * columns_of(out.shape) + columns.begin + i),
+                scratch + kPanelColumns * stride);
+    }
+  };
+  for_each_panel(out.shape, (kPanelColumns + 1) * stride, context, write_panel);
 }
 
 void look_up_rows(const Weight& weight, const Tensor& ids, const Tensor& out) {
@@ -149,14 +150,15 @@ void look_up_rows(const Weight& weight, const Tensor& ids, const Tensor& out) {
   checks.shape({"out", out}, shape, "a row for each id");
   const Rows numbers(as_column(ids));
   const Rows rows(out);
-  const Buffer scratch(row_scratch_floats(format) * kFloatBytes);
+  const Buffer scratch(2 * format.depth * kFloatBytes);
   for (Index i = 0; i < numbers.count(); ++i) {
     const double id = load_element(numbers.row(i).data, ids.dtype);
     if (id < 0 || id >= static_cast<double>(weight.shape()[0])) {
       checks.fail("ids has ", id, "; expected 0 to ", weight.shape()[0] - 1);
     }
-    write_row(WeightAccess::view(weight), static_cast<Index>(id), rows.width(), rows.row(i),
-              scratch.floats());
+    dequantize_column(WeightAccess::view(weight), static_cast<Index>(id), rows.width(),
+                      scratch.floats());
+    write_row(format, scratch.floats(), rows.width(), rows.row(i), scratch.floats() + format.depth);
   }
 }
 

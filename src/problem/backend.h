@@ -1,8 +1,10 @@
 // What the interface layer asks of a back end. Problems arrive valid, and may be empty.
 #pragma once
 
-#include "problem/attention.h"
+#include "problem/activation.h"
+#include "problem/attention_backward.h"
 #include "problem/conv.h"
+#include "problem/cross_entropy.h"
 #include "problem/linear.h"
 #include "problem/merge.h"
 #include "problem/moe.h"
@@ -28,6 +30,7 @@ class Backend {
   virtual DType operand_type(DType /*stored*/) const { return DType::kFloat32; }
 
   virtual void run(const AttentionProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const AttentionBackwardProblem& problem, const Resources& resources) const = 0;
   virtual void run(const AppendProblem& problem, const Resources& resources) const = 0;
   virtual void run(const QuantizeProblem& problem, const Resources& resources) const = 0;
   virtual void run(const MergeProblem& problem, const Resources& resources) const = 0;
@@ -40,6 +43,9 @@ class Backend {
   virtual void run(const CombineProblem& problem, const Resources& resources) const = 0;
   virtual void run(const MoeProblem& problem, const Resources& resources) const = 0;
   virtual void run(const NormProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const NormBackwardProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const ActivationProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const CrossEntropyProblem& problem, const Resources& resources) const = 0;
   virtual void run(const RopeProblem& problem, const Resources& resources) const = 0;
 };
 

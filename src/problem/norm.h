@@ -26,4 +26,18 @@ inline Cost cost_of(const NormProblem& problem) {
               problem.bias.nbytes() + problem.out.nbytes() + problem.sum.nbytes()};
 }
 
+/// The statistics and the sum are made again from the inputs, so nothing else has to be kept.
+struct NormBackwardProblem {
+  NormProblem forward;            ///< Without bias and outputs.
+  Rows d_out = {}, d_sum = {};    ///< The second may be missing.
+  Rows dx = {}, d_residual = {};  ///< Likewise.
+  Rows d_parameters = {};         ///< The weight's row, and then the bias's.
+};
+
+inline Cost cost_of(const NormBackwardProblem& problem) {
+  const Cost forward = cost_of(problem.forward);
+  return {3 * forward.flops, forward.bytes + problem.d_out.nbytes() + problem.d_sum.nbytes() +
+                                 problem.dx.nbytes() + problem.d_residual.nbytes()};
+}
+
 }  // namespace tilefuse

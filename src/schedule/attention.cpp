@@ -17,8 +17,10 @@ constexpr Index kMinKeysPerTask = 1024;
 constexpr Index kKeysPerRow = 32;  // Keeps the unmerged states small beside the keys.
 constexpr Index kSpareKeys = 4;    // A register tile may run this far past the last key.
 
-AttentionScratch lay_out(const AttentionShape& shape, Index query_tile, Index key_tile,
-                         Index panel) {
+}  // namespace
+
+AttentionScratch attention_scratch(const AttentionShape& shape, Index query_tile, Index key_tile,
+                                   Index panel) {
   constexpr Index kPointerFloats = sizeof(void*) / kFloatBytes;
   const Index rows = round_up(query_tile, panel);
   AttentionScratch scratch{.key_tile = key_tile};
@@ -53,8 +55,6 @@ AttentionScratch lay_out(const AttentionShape& shape, Index query_tile, Index ke
   return scratch;
 }
 
-}  // namespace
-
 Index AttentionPlan::keys_per_task(Index rows) const {
   if (rows > kMaxRowsToCutKeys || takes_all_as_many) return kUnbounded;
   return round_up(max_of(kMinKeysPerTask, kKeysPerRow * rows),
@@ -76,7 +76,7 @@ AttentionPlan plan_attention(const AttentionShape& shape, const Machine& machine
   // The rest of the cache is for the inputs on their way through.
   const Index budget = machine.caches.l2 * 3 / 4 / kFloatBytes;
   const auto floats = [&](Index query_tile, Index key_tile) {
-    return lay_out(shape, query_tile, key_tile, panel).floats;
+    return attention_scratch(shape, query_tile, key_tile, panel).floats;
   };
 
   // A panel's scores stay in L1 from one product to the next; half the budget is kept for queries.
@@ -93,7 +93,7 @@ AttentionPlan plan_attention(const AttentionShape& shape, const Machine& machine
     key_tile = few_key_tile = kLineFloats - kSpareKeys;
   }
   if (shape.key_tile > 0) key_tile = few_key_tile = shape.key_tile;
-  plan.few = lay_out(shape, 1, few_key_tile, panel);
+  plan.few = attention_scratch(shape, 1, few_key_tile, panel);
 
   const Index keys = min_of(shape.kv_len, shape.reach.left + shape.reach.right + 1);
   const double work = static_cast<double>(heads) * static_cast<double>(max_of(rows, 4)) *
@@ -107,7 +107,7 @@ AttentionPlan plan_attention(const AttentionShape& shape, const Machine& machine
       fit(min_of(kMaxQueryTile, round_up(rows / ceil_div(tasks, heads * cuts), panel)), panel);
   while (longest > panel && floats(longest, key_tile) > budget) longest -= panel;
   plan.query_tile = shape.query_tile > 0 ? shape.query_tile : even_piece(rows, longest, panel);
-  plan.many = lay_out(shape, plan.query_tile, key_tile, panel);
+  plan.many = attention_scratch(shape, plan.query_tile, key_tile, panel);
   return plan;
 }
 

@@ -32,6 +32,9 @@ struct AttentionScratch {
   Index floats = 0;
 };
 
+AttentionScratch attention_scratch(const AttentionShape& shape, Index query_tile, Index key_tile,
+                                   Index panel);
+
 struct AttentionPlan {
   Index panel = 0;  ///< Queries that fill the vector lanes of a register tile.
   Index query_tile = 0;

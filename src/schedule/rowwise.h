@@ -17,4 +17,7 @@ struct RowwisePlan {
 /// `row_bytes` is all that is read and written for one row.
 RowwisePlan plan_rowwise(Index rows, Index row_bytes, const Machine& machine);
 
+/// Sums over all rows are made in blocks of this many, whatever the cores, and added in order.
+inline Index rows_per_partial_sum(Index rows) { return clamp_to(rows / 64, 16, 256); }
+
 }  // namespace tilefuse

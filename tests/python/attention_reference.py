@@ -18,6 +18,7 @@ def reference(
     softcap=None,
     sinks=None,
     key_indices=None,
+    dropout_factors=1,
 ):
     q, k, v = (tensor.double() for tensor in (q, k, v))
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
@@ -35,8 +36,9 @@ def reference(
     if key_indices is not None:
         picked = (key_indices[..., None] == torch.arange(keys)).any(2)
         scores = scores.where(picked[:, None], -math.inf)
+    scores = scores.where(scores != -math.inf, -math.inf)  # An empty row's gradient is then 0.
     lse = scores.logsumexp(-1)
     if sinks is not None:
         lse = lse.logaddexp(sinks.double()[:, None])
     weights = (scores - lse[..., None]).exp().where(scores != -math.inf, 0)
-    return weights @ v, lse
+    return weights * dropout_factors @ v, lse

@@ -23,8 +23,8 @@ def padded(sequences):
     """From [tokens, heads, ...] to [batch, heads, tokens, ...]."""
     first = sequences[0]
     batch = _junk(first, len(sequences), max(map(len, sequences)) + 1, *first.shape[1:])
-    for row, sequence in zip(batch, sequences, strict=True):
-        row[: len(sequence)] = sequence
+    for row, sequence in enumerate(sequences):
+        batch[row, : len(sequence)] = sequence
     return batch.transpose(1, 2)
 
 

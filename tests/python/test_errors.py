@@ -71,7 +71,7 @@ VALUE_ERRORS = {
         X, W, out=ones(6).expand(3, 6)
     ),
     "linear: x has 9 axes; at most 8": lambda: linear(ones([1] * 9), ones(1, 1)),
-    "linear: weight requires grad": lambda: linear(X, W.clone().requires_grad_()),
+    "linear: weight requires grad": lambda: linear(X.numpy(), W.clone().requires_grad_()),
     "linear: x is a lazily negated view": lambda: linear(torch.complex(X, X).conj().imag, W),
     "linear: out is read-only": lambda: linear(X, W, out=np.broadcast_to(np.float32(0), (3, 6))),
     "may hold and span at most 2^40": lambda: linear(ones(1, 8).expand(2**40, 8), W),
@@ -177,14 +177,3 @@ def test_bad_types(message):
 def test_tensors_without_memory_are_refused():
     with pytest.raises((TypeError, ValueError), match="linear: x "):
         linear(X.to("meta"), W)
-    with torch._subclasses.FakeTensorMode() as mode:
-        fake = mode.from_tensor(X)
-    with pytest.raises((TypeError, ValueError), match="linear: x "):
-        linear(fake, W)
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
-@pytest.mark.filterwarnings("ignore")
-def test_tracing_is_refused():
-    with pytest.raises(ValueError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(lambda x: linear(x, W), X)

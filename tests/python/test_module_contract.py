@@ -12,7 +12,7 @@ import torch
 
 import tilefuse
 from support import assert_close, assert_same_bits
-from tiny_models import DECODERS, gpt2, llama, operators_of, token_ids
+from tiny_models import DECODERS, decoder, gpt2, llama, operators_of, token_ids
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 every_family = pytest.mark.parametrize("family", DECODERS.values(), ids=DECODERS)
@@ -78,17 +78,6 @@ def test_new_weights_take_effect(family, how):
     assert_close(model(IDS).logits, stock(IDS).logits, stages=2)
 
 
-def test_gradients_come_from_stock_with_a_warning():
-    def gradient(model):
-        with torch.enable_grad():
-            model(IDS, labels=IDS).loss.backward()
-        return model.model.layers[0].mlp.up_proj.weight.grad
-
-    with pytest.warns(tilefuse.FallbackWarning, match="gradients"):
-        found = gradient(optimized(llama()))
-    assert_same_bits(found, gradient(llama()))
-
-
 def hooked():
     model = llama()
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, out: out * 2)
@@ -101,7 +90,7 @@ def hooked():
         (hooked, "up_proj has a hook"),
         (lambda: llama(hidden_act="mish"), "MishActivation, which has no kernel"),
         (lambda: llama().double(), "torch.float64"),
-        (lambda: gpt2().train(), "dropout is on"),
+        (lambda: decoder("mixtral")(router_jitter_noise=0.1).train(), "noise is on"),
         (lambda: gpt2(add_cross_attention=True), "add_cross_attention"),
     ],
 )
@@ -120,11 +109,6 @@ def test_attention_weights_come_from_stock():
     with pytest.warns(tilefuse.FallbackWarning):
         weights = model(IDS, output_attentions=True).attentions
     assert_close(weights[1], stock(IDS, output_attentions=True).attentions[1], stages=2)
-
-
-def test_autocast_is_left_to_stock():
-    with torch.autocast("cpu"), pytest.warns(tilefuse.FallbackWarning, match="autocast"):
-        assert_same_bits(optimized(llama())(IDS).logits, llama()(IDS).logits)
 
 
 def test_a_compiler_sees_stock_operators():

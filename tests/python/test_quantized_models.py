@@ -140,9 +140,9 @@ def test_the_weight_attribute_can_be_read_and_assigned_but_not_changed_in_place(
         assert layer.weight.sum() == 127 * 512
 
 
-def test_gradients_pass_through_with_a_warning():
+def test_gradients_pass_through():
     layer, x = quantized(nn.Linear(64, 8)), randn(3, 64).requires_grad_()
-    with torch.enable_grad(), pytest.warns(tilefuse.FallbackWarning):
+    with torch.enable_grad():
         layer(x).sum().backward()
     assert_close(x.grad[0], layer.state_dict()["weight"].sum(0))
 

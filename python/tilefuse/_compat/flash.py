@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tilefuse._attention import attention, attention_varlen, paged_attention
 from tilefuse._compat.checks import check_axes
+from tilefuse._torch.library import as_autocast_wants
 
 DENSE_AXES = "[batch, tokens, heads, dim]"
 
@@ -64,6 +65,7 @@ def flash_attn_func(
     check_axes(op, DENSE_AXES, q=q, k=k, v=v)
     _check_probabilities(op, return_attn_probs, dropout_p)
     options = options_of(op, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    q, k, v = as_autocast_wants(q, k, v)
     out = q.new_empty(*q.shape[:3], v.shape[3])
     by_head = (tensor.transpose(1, 2) for tensor in (q, k, v))
     _, lse = attention(*by_head, dropout_p=dropout_p, out=out.transpose(1, 2), **options)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilefuse._attention import attention
 from tilefuse._compat.checks import check_axes
+from tilefuse._torch.library import as_autocast_wants
 
 _OP = "scaled_dot_product_attention"
 
@@ -49,6 +50,7 @@ def scaled_dot_product_attention(
     """Tensors are `[..., heads, tokens, dim]`. `is_causal` aligns to the first key."""
     tensors = {"query": query, "key": key, "value": value}
     check_axes(_OP, "[..., tokens, dim]", **tensors)
+    query, key, value = as_autocast_wants(query, key, value)
     heads, kv_heads = _shared_heads(query, key, value, enable_gqa)
     queries, keys = query.shape[-2], key.shape[-2]
     if value.shape[-2] != keys:
@@ -61,7 +63,10 @@ def scaled_dot_product_attention(
         lead = query.shape[:-3] or (1,)
         if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
             lead = torch.broadcast_shapes(lead, key.shape[:-3], value.shape[:-3])
-        mask = None if attn_mask is None else attn_mask.expand(*lead, heads, queries, keys)
+        mask = attn_mask
+        if mask is not None:  # Its gradient is as large as what attention is given.
+            mask.expand(*lead, heads, queries, keys)
+            mask = mask.expand(*lead, *(1, 1, 1, *mask.shape)[-3:])
     except RuntimeError:
         given = {**tensors, "attn_mask": attn_mask}
         shapes = ", ".join(f"{n} {list(t.shape)}" for n, t in given.items() if t is not None)

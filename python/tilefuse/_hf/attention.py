@@ -12,16 +12,18 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tilefuse._attention import attention
 from tilefuse._hf.recognition.attention_call import is_stock_sdpa
 from tilefuse._hf.recognition.rebinding import rebound
-from tilefuse._hf.recognition.symbols import check_no_dropout
 from tilefuse._hf.replacement import (
     Replacement,
     UnrecognisedError,
     UnsupportedError,
-    check_call,
     check_tensor,
+    needs_steps,
     stock_class,
     warn_of_fallback,
 )
+from tilefuse._hf.steps import attend
+from tilefuse._torch.attention import Options
+from tilefuse._torch.library import as_autocast_wants
 
 _KNOWN = {"module", "query", "key", "value", "attention_mask", "kwargs"}
 _KNOWN |= {"dropout", "scaling", "is_causal", "position_bias"}
@@ -51,11 +53,11 @@ def _attend(
     position_bias: Any = None,
     **others: Any,
 ) -> Tensor:
-    check_no_dropout(dropout)
     for name in _REFUSED.intersection(others):
         if others[name] is not None:
             raise UnsupportedError(f"attention got {name}, which the kernel does not know")
-    check_call(query, [key, value, attention_mask, position_bias])
+    in_steps = needs_steps(query, [key, value, attention_mask, position_bias]) or dropout
+    query, key, value = as_autocast_wants(query, key, value)
     for operand in (query, key, value):
         check_tensor("a key or value", operand)
         if operand.ndim != 4 or len(operand) != len(query) or operand.dtype is not query.dtype:
@@ -71,6 +73,9 @@ def _attend(
     if causal:  # SDPA aligns the queries to the first key.
         key, value = key[:, :, :tokens], value[:, :, :tokens]
         mask = None if mask is None else mask[..., :tokens]
+    if in_steps:
+        q, k, v = (operand.transpose(1, 2) for operand in (query, key, value))
+        return attend(q, k, v, Options(mask, causal=causal, scale=scaling, dropout_p=dropout))
     out = query.new_empty(batch, tokens, heads, value.shape[3])
     attention(query, key, value, causal=causal, scale=scaling, mask=mask, out=out.transpose(1, 2))
     return out

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from tilefuse import _native
@@ -12,14 +13,16 @@ from tilefuse._hf.recognition.readings import dtype_of, read
 from tilefuse._hf.replacement import (
     Replacement,
     UnsupportedError,
-    check_call,
     check_tensor,
+    needs_steps,
     stock_class,
 )
+from tilefuse._hf.steps import Steps
 
 
 class Recognised(Replacement):
     reader: ClassVar[Any]
+    is_cast_by_autocast: ClassVar[bool] = True
 
     @classmethod
     def tilefuse_check(cls, module: Any) -> None:
@@ -29,11 +32,10 @@ class Recognised(Replacement):
         members = read(self, type(self).reader, dtype_of(self))[1]
         return [member for member in members if isinstance(member, nn.Parameter)]
 
-    def tilefuse_read(self, x: Any, *others: Any) -> tuple[Any, list[Any]]:
+    def tilefuse_read(self, x: Any) -> tuple[Any, list[Any]]:
         check_tensor("an input", x)
-        recipe, members = read(self, type(self).reader, x.dtype)
-        check_call(x, [*members, *others])
-        return recipe, members
+        is_cast = self.is_cast_by_autocast and torch.is_autocast_enabled("cpu")
+        return read(self, type(self).reader, dtype_of(self) if is_cast else x.dtype)
 
     def tilefuse_inputs(self, count: int, args: Any, kwargs: dict[str, Any]) -> Any:
         signature = signature_of(stock_class(self))
@@ -45,6 +47,7 @@ class Recognised(Replacement):
 
 class Norm(Recognised):
     reader = blocks.read_norm
+    is_cast_by_autocast = False
 
     def tilefuse_summary(self) -> str:
         return "layer_norm" if read(self, Norm.reader, dtype_of(self))[0].centered else "rms_norm"
@@ -54,6 +57,8 @@ class Norm(Recognised):
         recipe, members = self.tilefuse_read(x)
         if x.shape[-1:] != members[recipe.weight].shape:
             raise UnsupportedError("an input and a norm's weight differ in width")
+        if needs_steps(x, members):
+            return Steps(members).norm(recipe, x)
         return _native.norm(recipe, members, x)
 
 
@@ -63,7 +68,10 @@ class FeedForward(Recognised):
 
     def tilefuse_forward(self, *args: Any, **kwargs: Any) -> Tensor:
         (x,) = self.tilefuse_inputs(1, args, kwargs)
-        return _native.feed_forward(*self.tilefuse_read(x), x)
+        recipe, members = self.tilefuse_read(x)
+        if needs_steps(x, members) or recipe.drops():
+            return Steps(members).feed_forward(recipe, x)
+        return _native.feed_forward(recipe, members, x)
 
 
 class Experts(Recognised):
@@ -72,7 +80,9 @@ class Experts(Recognised):
 
     def tilefuse_forward(self, *args: Any, **kwargs: Any) -> Tensor:
         x, ids, weights = self.tilefuse_inputs(3, args, kwargs)
-        recipe, members = self.tilefuse_read(x, weights)
+        recipe, members = self.tilefuse_read(x)
+        if needs_steps(x, [*members, weights]):
+            return Steps(members).experts(recipe, x, ids, weights, None).to(x.dtype)
         up, down = (
             members[affine.weight].mT if affine.transposed else members[affine.weight]
             for affine in (recipe.up, recipe.down)

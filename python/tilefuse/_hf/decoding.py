@@ -17,7 +17,7 @@ from tilefuse._hf.recognition import recipes
 from tilefuse._hf.recognition.decoder import read_decoder
 from tilefuse._hf.recognition.layer import check_rest, signature_of
 from tilefuse._hf.recognition.readings import dtype_of, first_weight, read
-from tilefuse._hf.replacement import StandIn, UnsupportedError, check_call, stock_class
+from tilefuse._hf.replacement import StandIn, UnsupportedError, check_inference, stock_class
 from tilefuse._hf.summation import FASTEST
 
 
@@ -54,7 +54,7 @@ class Stack(NamedTuple):
 def read_whole(model: Any, reader: Any) -> tuple[Any, list[Any]]:
     """Raises UnsupportedError."""
     weight = first_weight(model)
-    check_call(weight, [])
+    check_inference(weight)
     return read(model, reader, weight.dtype)
 
 
@@ -67,7 +67,7 @@ def _run_on_dynamic_cache(
 ) -> Tensor:
     recipe, tokens = stack.recipe, ids.shape[1]
     x = stack.embed(ids, positions)
-    check_call(x, [])
+    check_inference(x)
     grown = growable.all_extended(layers, x, recipe.layers)
     inputs = [
         (keys, values, tables, keep if keep is None else keep[..., -keys.shape[2] :], window)

@@ -2,17 +2,21 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilefuse import _native
 from tilefuse._hf.replacement import (
     Replacement,
     UnsupportedError,
-    check_call,
     check_tensor,
+    needs_steps,
     weight_and_bias,
 )
+from tilefuse._hf.steps import operand_of
 from tilefuse._hf.summation import linear_as_for_few_rows
+from tilefuse._torch import norms
+from tilefuse._torch.products import product
 
 
 class Leaf(Replacement):
@@ -27,15 +31,18 @@ class Leaf(Replacement):
     def tilefuse_run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
 
+    def tilefuse_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
     def tilefuse_forward(self, *args: Any, **kwargs: Any) -> Tensor:
         inputs = (*args, *kwargs.values())
         if len(inputs) != 1:
             raise UnsupportedError(f"a {type(self).__name__} got {len(inputs)} arguments")
         parts = self.tilefuse_parts()
-        check_call(inputs[0], parts)
-        if inputs[0].dtype is not self.tilefuse_dtype():
+        run = self.tilefuse_step if needs_steps(inputs[0], parts) else self.tilefuse_run
+        if inputs[0].dtype is not self.tilefuse_dtype() and not torch.is_autocast_enabled("cpu"):
             raise UnsupportedError("an input and a weight differ in type")
-        return self.tilefuse_run(inputs[0], *parts)
+        return run(inputs[0], *parts)
 
 
 class Linear(Leaf):
@@ -46,12 +53,18 @@ class Linear(Leaf):
             return _native.linear_as_for_few_rows(x, weight, bias)
         return _native.linear(x, weight, bias, None, None, None, None)
 
+    def tilefuse_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return product(x, operand_of(weight), bias)
+
 
 class Conv1D(Leaf):
     summary = "linear"
 
     def tilefuse_run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _native.linear(x, weight.T, bias, None, None, None, None)
+
+    def tilefuse_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return product(x, weight.T, bias)
 
 
 class LayerNorm(Leaf):
@@ -64,3 +77,6 @@ class LayerNorm(Leaf):
 
     def tilefuse_run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _native.layer_norm(x, weight, bias, self.eps, None)
+
+    def tilefuse_step(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return norms.layer_norm(x, weight, bias, self.eps)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tilefuse._hf import padding
 from tilefuse._hf.replacement import (
+    LOSS,
     STOCK_OF,
     Replacement,
     UnrecognisedError,
@@ -18,6 +19,7 @@ from tilefuse._hf.replacement import (
     slots_of,
     stand_in,
 )
+from tilefuse._optimize import _causal_lm_loss
 from tilefuse._weights import describe
 
 # By exact class, since a subclass may compute anything.
@@ -78,12 +80,20 @@ def replace_modules(model: Any, keep_padding: bool) -> None:
         module.__dict__.pop(padding.FLAG, None)
         if module in skipping and getattr(module, "may_skip_padding", False):
             module.__dict__[padding.FLAG] = True
+        if type(module).__module__.startswith("transformers.models.") and hasattr(
+            module, "can_generate"
+        ):
+            from tilefuse._hf.loss import replace_loss
+
+            replace_loss(module)
 
 
 def restore_modules(model: Any) -> None:
     parameters: dict[Any, Any] = {}
     for module in model.modules():
         module.__dict__.pop(padding.FLAG, None)
+        if module.__dict__.get(LOSS) is _causal_lm_loss:
+            del module.__dict__[LOSS]
         if slots_of(module):
             from tilefuse._hf.quantized import uninstall
 

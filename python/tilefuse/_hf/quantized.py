@@ -20,7 +20,7 @@ from tilefuse._hf.replacement import (
     STOCK_OF,
     Replacement,
     UnsupportedError,
-    check_call,
+    needs_steps,
     slot_key,
     slots_of,
     stand_in,
@@ -179,7 +179,7 @@ class Embedding(Quantized):
         if others or type(ids) is not Tensor or not ids.is_cpu:
             raise UnsupportedError("an embedding did not get one plain CPU tensor")
         like, weight = self._buffers[LIKE], self.__dict__[SLOT].weight
-        check_call(like, [])
+        needs_steps(like, [])  # A frozen lookup has none, but a mode may be in the way.
         out = like.new_empty(*ids.shape, weight.shape[1])
         try:
             _native.look_up_rows(weight, ids, out)

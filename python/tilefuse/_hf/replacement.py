@@ -25,6 +25,9 @@ State = dict[str, Any]
 SLOT = "_tilefuse_slot"
 """In a quantized module's state, the holder of its `weight`."""
 
+LOSS = "_loss_function"
+"""In a model's state, what transformers takes in place of its own."""
+
 STOCK_OF: dict[type, type] = {}
 """The class that each replacement stands in for."""
 
@@ -118,21 +121,27 @@ def check_tensor(name: str, tensor: Any) -> None:
         raise UnsupportedError(f"{name} is not a dense tensor of 1 to {MAX_RANK} axes")
 
 
-def check_call(x: Any, operands: list[Any]) -> None:
-    """Checks that nothing in PyTorch is waiting to see this call's operators."""
+def needs_steps(x: Any, operands: list[Any]) -> bool:
+    """Whether autograd or autocast must see this call as PyTorch's operators, one by one."""
     check_tensor("an input", x)
-    if torch.is_grad_enabled() and any(
-        isinstance(operand, Tensor) and operand.requires_grad for operand in (x, *operands)
-    ):
-        raise UnsupportedError("gradients are being recorded; for inference use torch.no_grad()")
-    if torch.is_autocast_enabled("cpu"):
-        raise UnsupportedError("autocast is on; convert the model with .to(dtype) instead")
     if (
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     ):
         raise UnsupportedError("a dispatch mode or function transform is active")
+    return bool(torch.is_autocast_enabled("cpu")) or needs_gradient(x, *operands)
+
+
+def needs_gradient(*operands: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
+    )
+
+
+def check_inference(x: Any) -> None:
+    if needs_steps(x, []):
+        raise UnsupportedError("gradients are being recorded, or autocast is on")
 
 
 def weight_and_bias(module: State) -> tuple[Any, Any]:

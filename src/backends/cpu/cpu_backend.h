@@ -21,6 +21,7 @@ class CpuBackend final : public Backend {
   Machine machine(const Resources& resources) const;
 
   void run(const AttentionProblem& problem, const Resources& resources) const override;
+  void run(const AttentionBackwardProblem& problem, const Resources& resources) const override;
   void run(const AppendProblem& problem, const Resources& resources) const override;
   void run(const QuantizeProblem& problem, const Resources& resources) const override;
   void run(const MergeProblem& problem, const Resources& resources) const override;
@@ -33,6 +34,9 @@ class CpuBackend final : public Backend {
   void run(const CombineProblem& problem, const Resources& resources) const override;
   void run(const MoeProblem& problem, const Resources& resources) const override;
   void run(const NormProblem& problem, const Resources& resources) const override;
+  void run(const NormBackwardProblem& problem, const Resources& resources) const override;
+  void run(const ActivationProblem& problem, const Resources& resources) const override;
+  void run(const CrossEntropyProblem& problem, const Resources& resources) const override;
   void run(const RopeProblem& problem, const Resources& resources) const override;
 
  private:

@@ -4,9 +4,12 @@
 #pragma once
 
 #include "backends/cpu/integer_table.h"
+#include "problem/activation.h"
+#include "problem/cross_entropy.h"
 #include "problem/merge.h"
 #include "problem/norm.h"
 #include "problem/rope.h"
+#include "schedule/attention_backward.h"
 #include "schedule/attention_tasks.h"
 #include "schedule/linear.h"
 
@@ -23,6 +26,17 @@ struct AttentionWork {
 TILEFUSE_INLINE Index state_floats(const AttentionScratch& layout) {
   return layout.output_stride + kLineFloats;
 }
+
+struct BackwardWork {
+  const AttentionBackwardProblem& problem;
+  const BackwardScratch& layout;
+  const BackwardUnit& unit;
+  const Sequence& sequence;
+  const Sequence* picked;  ///< If keys are picked, one for each query of the sequence.
+  Range rows, keys;
+  float* scratch;
+  float* sums;  ///< Shared by all workers.
+};
 
 struct MergeWork {
   const AttentionState* parts;
@@ -72,6 +86,14 @@ struct NormWork {
   float* scratch;  ///< One row.
 };
 
+struct NormBackwardWork {
+  const NormBackwardProblem& problem;
+  const float* weight;  ///< Zeros past its end.
+  Range rows;
+  float* sums;     ///< Two rows: these rows' share of the parameters' gradients.
+  float* scratch;  ///< Two rows.
+};
+
 inline constexpr Index kRopeScratchRows = 4;
 
 /// A row of rope's scratch has a line to spare, for vectors that start inside the last one.
@@ -96,6 +118,9 @@ struct KernelTable {
   bool has_bfloat16_unit;
   void (*attention)(const AttentionWork& work);
   void (*merge_cuts)(const AttentionWork& work, Index cuts);
+  void (*start_backward)(const BackwardWork& work);
+  void (*attention_backward)(const BackwardWork& work);
+  void (*finish_backward)(const BackwardWork& work);
   void (*merge_results)(const MergeWork& work);
   void (*rank_keys)(const AttentionWork& work, const HeadTensor& head_weights, float* ranks);
   void (*store_row)(Span source, Index width, Span target, std::byte* scale, float* scratch);
@@ -104,11 +129,16 @@ struct KernelTable {
   void (*store_sums)(const float* sums, Index width, Span target);
   void (*linear)(const LinearWork& work);
   void (*norm)(const NormWork& work);
+  void (*norm_backward)(const NormBackwardWork& work);
+  void (*activation)(const ActivationProblem& problem, Range rows);
+  void (*cross_entropy)(const CrossEntropyProblem& problem, Range rows);
   void (*rope)(const RopeWork& work);
   void (*rope_tables)(const RopeWork& work, Index token, float* tables);
   /// Puts `rows` at `target + row * stride`, padded to whole cache lines: as float32 or, if
   /// `paired`, as the bfloat16 that they are.
   void (*stage_rows)(const Rows& source, Range rows, bool paired, float* target, Index stride);
+  /// Of a quantized weight: kPanelColumns rows, each padded to a whole cache line.
+  void (*decode_panel)(const WeightView& weight, Index column, float* rows, Index stride);
   float (*probe_multiply_adds)(Index flops, bool paired);
   float (*probe_reads)(const std::byte* data, Index bytes, Index runs);
 };

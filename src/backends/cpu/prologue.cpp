@@ -9,6 +9,7 @@ namespace tilefuse {
 namespace {
 
 constexpr Index kRowsAtOnce = 4;
+constexpr Index kTransposedRows = 64;  // Workers then share no line of such an x.
 
 const QuantizedFormat* format_of_input(const WeightView& weight) {
   const QuantizedFormat* format = weight.format;
@@ -122,9 +123,13 @@ Split Prologue::split(Index rows, const Machine& machine) const {
 void Prologue::run_pass(const LinearProblem& problem, Range pass, const Machine& machine,
                         Executor& executor, const Scratch& scratch) const {
   if (row_bytes_ == 0) return;
-  run_tasks(executor, split(pass.size(), machine), pass.size(), [&](Range rows, int worker) {
-    run(problem, pass.begin, {pass.begin + rows.begin, pass.begin + rows.end}, scratch.shared(),
-        scratch.of(worker));
+  const Index unit = problem.input.x.is_transposed() ? kTransposedRows : 1;
+  Split shares = split(pass.size(), machine);
+  shares.min_claim = ceil_div(shares.min_claim, unit);
+  run_tasks(executor, shares, ceil_div(pass.size(), unit), [&](Range units, int worker) {
+    const Range rows{pass.begin + units.begin * unit,
+                     min_of(pass.begin + units.end * unit, pass.end)};
+    run(problem, pass.begin, rows, scratch.shared(), scratch.of(worker));
   });
 }
 

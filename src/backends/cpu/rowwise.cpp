@@ -6,6 +6,7 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/scratch.h"
+#include "backends/cpu/simd/subnormals.h"
 #include "core/scalar.h"
 #include "schedule/rowwise.h"
 
@@ -40,6 +41,56 @@ void CpuBackend::run(const NormProblem& problem, const Resources& resources) con
   run_tasks(resources.executor, plan.split, rows, [&](Range run, int worker) {
     kernels_.norm(
         {problem, staged.weight, staged.bias, run, plan.bypass_cache, scratch.of(worker)});
+  });
+}
+
+void CpuBackend::run(const NormBackwardProblem& problem, const Resources& resources) const {
+  const Index rows = problem.forward.x.count();
+  const Index width = problem.forward.x.width();
+  if (width == 0) return;
+  const Index block = rows_per_partial_sum(rows);
+  const Index blocks = ceil_div(rows, block);
+  const Split split =
+      plan_rowwise(blocks, cost_of(problem).bytes / max_of(blocks, 1), machine(resources)).split;
+  // The weight, and then each block's sums.
+  const Index pair = 2 * round_up(width, kNormPadding);
+  const Scratch scratch((blocks + 1) * pair, pair, split.workers);
+  std::vector<double> totals(pair);
+  std::fill_n(scratch.shared(), pair, 0);
+  StagedNorm::stage(kernels_, problem.forward, scratch.shared());
+  float* const sums = scratch.shared() + pair;
+  run_tasks(resources.executor, split, blocks, [&](Range run, int worker) {
+    for (Index i = run.begin; i < run.end; ++i) {
+      kernels_.norm_backward({problem,
+                              scratch.shared(),
+                              {i * block, min_of((i + 1) * block, rows)},
+                              sums + i * pair,
+                              scratch.of(worker)});
+    }
+  });
+  for (Index first = 0; first < blocks * pair; first += pair) {
+    for (Index i = 0; i < pair; ++i) totals[i] += sums[first + i];
+  }
+  std::ranges::copy(totals, scratch.shared());
+  for (Index i = 0; i < 2; ++i)
+    kernels_.store_sums(scratch.shared() + i * pair / 2, width, problem.d_parameters.row(i));
+}
+
+void CpuBackend::run(const ActivationProblem& problem, const Resources& resources) const {
+  const Index rows = problem.x.count();
+  if (rows == 0) return;
+  const RowwisePlan plan = plan_rowwise(rows, cost_of(problem).bytes / rows, machine(resources));
+  run_tasks(resources.executor, plan.split, rows,
+            [&](Range run, int /*worker*/) { kernels_.activation(problem, run); });
+}
+
+void CpuBackend::run(const CrossEntropyProblem& problem, const Resources& resources) const {
+  const Index rows = problem.logits.count();
+  if (rows == 0) return;
+  const RowwisePlan plan = plan_rowwise(rows, cost_of(problem).bytes / rows, machine(resources));
+  run_tasks(resources.executor, plan.split, rows, [&](Range run, int /*worker*/) {
+    const SubnormalsFlushed flushed;
+    kernels_.cross_entropy(problem, run);
   });
 }
 

@@ -76,7 +76,13 @@ void add_times(Values& total, double weight, const Values& values) {
   for (Index i = 0; i < std::ssize(total); ++i) total[i] += weight * values[i];
 }
 
-void attend(const Query& query) {
+/// Where the weights have one more than the scores, that is the sink's.
+struct Attended {
+  Values scores, weights, out;
+  double lse;
+};
+
+Attended attend(const Query& query) {
   const AttentionProblem& problem = query.problem;
   const Sequence& sequence = query.sequence;
   Values scores(sequence.kv_len);
@@ -92,8 +98,44 @@ void attend(const Query& query) {
     add_times(out, weights[key] * query.dropout_factor(position),
               query.stored(problem.store.v, problem.store.v_scale, position, std::ssize(out)));
   }
-  write(query.in(problem.out), out);
-  if (problem.lse) write(query.in(problem.lse), {lse});
+  return {scores, weights, out, lse};
+}
+
+void add_to(Span place, Index i, double value) { write(place.from(i), {get(place, i) + value}); }
+
+/// Writes the query's own gradient, and adds to those of its keys and values, by position.
+void differentiate(const AttentionBackwardProblem& backward, const Query& query,
+                   std::vector<Values>& dk, std::vector<Values>& dv) {
+  const AttentionProblem& problem = query.problem;
+  const Sequence& sequence = query.sequence;
+  const Attended found = attend(query);
+  const Values q = read(query.in(problem.q), problem.shape.dim);
+  const Values d_out = read(query.in(backward.d_out), problem.shape.value_dim);
+  // As the kernels do, from the result as it was stored.
+  const double delta = dot(d_out, read(query.in(problem.out), std::ssize(d_out))) -
+                       (backward.d_lse ? get(query.in(backward.d_lse), 0) : 0);
+  Values dq(q.size());
+  for (Index key = 0; key < sequence.kv_len; ++key) {
+    if (found.scores[key] == kHidden) continue;
+    const Index position = sequence.position_of(key);
+    const double kept = found.weights[key] * query.dropout_factor(position);
+    const Values v = query.stored(problem.store.v, {}, position, std::ssize(d_out));
+    double d_score = kept * dot(d_out, v) - found.weights[key] * delta;
+    add_times(dv[position], kept, d_out);
+    if (backward.d_mask) {
+      add_to(backward.d_mask.row(sequence.batch, query.head, sequence.first_token + query.token),
+             position, d_score);
+    }
+    if (backward.d_slopes)
+      add_to(query.in(backward.d_slopes), 0, -d_score * std::fabs(query.distance_to(position)));
+    if (problem.softcap != 0)
+      d_score /= std::pow(std::cosh(problem.scale * query.product(position) / problem.softcap), 2);
+    add_times(dq, problem.scale * d_score,
+              query.stored(problem.store.k, {}, position, std::ssize(q)));
+    add_times(dk[position], problem.scale * d_score, q);
+  }
+  if (backward.d_sinks) add_to(query.in(backward.d_sinks), 0, -found.weights.back() * delta);
+  write(query.in(backward.dq), dq);
 }
 
 void select(const SelectionProblem& problem, const Sequence& sequence, Index token) {
@@ -145,9 +187,39 @@ void solve(const AttentionProblem& problem) {
   for (Index index = 0; index < problem.sequence_count(); ++index) {
     const Sequence sequence = problem.sequence(index);
     for (Index head = 0; head < problem.shape.kv_heads * problem.shape.group; ++head) {
-      for (Index token = 0; token < sequence.q_len; ++token)
-        attend({problem, sequence, head, token});
+      for (Index token = 0; token < sequence.q_len; ++token) {
+        const Query query{problem, sequence, head, token};
+        const Attended found = attend(query);
+        write(query.in(problem.out), found.out);
+        if (problem.lse) write(query.in(problem.lse), {found.lse});
+      }
     }
+  }
+}
+
+void solve(const AttentionBackwardProblem& problem) {
+  const AttentionProblem& forward = problem.forward;
+  const AttentionShape& shape = forward.shape;
+  Index first = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    for (Index kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      std::vector<Values> dk(sequence.kv_len, Values(shape.dim));
+      std::vector<Values> dv(sequence.kv_len, Values(shape.value_dim));
+      for (Index row = 0; row < sequence.q_len * shape.group; ++row) {
+        const Index head = kv_head * shape.group + row % shape.group;
+        const Index token = row / shape.group;
+        differentiate(problem,
+                      problem.has_picks()
+                          ? Query{forward, forward.sequences[first + token], head, 0}
+                          : Query{forward, sequence, head, token},
+                      dk, dv);
+      }
+      for (Index key = 0; key < sequence.kv_len; ++key) {
+        write(problem.dk.row(sequence.batch, kv_head, sequence.first_key + key), dk[key]);
+        write(problem.dv.row(sequence.batch, kv_head, sequence.first_key + key), dv[key]);
+      }
+    }
+    first += sequence.q_len;
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/reference/values.h"
-#include "problem/attention.h"
+#include "problem/attention_backward.h"
 #include "problem/merge.h"
 
 namespace tilefuse::reference {
@@ -11,6 +11,7 @@ namespace tilefuse::reference {
 void store_row(const Values& values, Span target, std::byte* scale);
 
 void solve(const AttentionProblem& problem);
+void solve(const AttentionBackwardProblem& problem);
 void solve(const AppendProblem& problem);
 void solve(const QuantizeProblem& problem);
 void solve(const MergeProblem& problem);

@@ -3,25 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numbers>
 
 #include "backends/reference/attention.h"
 #include "backends/reference/rowwise.h"
 
 namespace tilefuse::reference {
 namespace {
-
-double activate(Activation activation, double x) {
-  if (activation == Activation::kNone) return x;
-  if (x == kHidden) return 0;
-  switch (activation) {
-    case Activation::kRelu: return x < 0 ? 0 : x;
-    case Activation::kGelu: return x * std::erfc(-x / std::numbers::sqrt2) / 2;
-    case Activation::kGeluTanh:
-      return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
-    default: return x / (1 + std::exp(-x));
-  }
-}
 
 double decoded(const WeightView& weight, Index column, Index k) {
   const QuantizedFormat& format = *weight.format;

@@ -1,15 +1,18 @@
-"""The workloads that measure memory. Each gives a number of bytes."""
+"""The workloads that measure memory. Each gives a number of bytes, or that and a peer's."""
 
+import functools
 import gc
+import multiprocessing
 import re
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 import tilefuse
 from tilefuse import _native
-from tilefuse._cli.bench import cases
+from tilefuse._cli.bench import cases, training
 from tilefuse._cli.bench.workloads import Workload
 from tilefuse._cli.models import random_llama
 
@@ -34,6 +37,37 @@ def attention(workload: Workload) -> int:
     return _rise_of_peak(
         lambda: tilefuse.attention(q, k, v, causal=bool(workload.sizes[-1]), out=out)
     )
+
+
+def attention_gradients(workload: Workload) -> int:
+    """Beyond its inputs, its output and the gradients."""
+    operands = training.attention_operands(workload, getattr(torch, workload.dtype))
+    attend = functools.partial(tilefuse.attention, causal=True)
+    peak = _rise_of_peak(lambda: training.differentiate(attend, *operands))
+    return peak - int(sum(tensor.nbytes for tensor in operands))
+
+
+def _peak_of_steps(workload: Workload, is_optimized: bool, threads: int) -> int:
+    torch.set_num_threads(threads)
+    model = random_llama(getattr(torch, workload.dtype))
+    step = training.stepper(
+        tilefuse.optimize(model, verbose=False) if is_optimized else model, workload
+    )
+    step()  # Makes the optimizer's state.
+    Path("/proc/self/clear_refs").write_text("5")
+    step()
+    return _resident("VmHWM")
+
+
+def training_peak(workload: Workload) -> tuple[int, int]:
+    """Of a whole process, fresh for each: optimized, and stock."""
+
+    def peak(is_optimized: bool) -> int:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            threads = torch.get_num_threads()
+            return process.submit(_peak_of_steps, workload, is_optimized, threads).result()
+
+    return peak(True), peak(False)
 
 
 def converting(workload: Workload) -> int:

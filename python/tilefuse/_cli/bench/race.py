@@ -31,7 +31,7 @@ def _tolerance(workload: Workload, library: str) -> float:
         return 1e-1 if workload.scheme else 5e-2
     if workload.scheme.endswith("a8") or workload.variant == "int8":
         return 1e-2 if library == "tilefuse" else 4e-2
-    if workload.kind in ("fusion", "experts"):
+    if workload.kind in ("fusion", "experts", "attention_gradients"):
         return 8e-3 if library == "tilefuse" else 2e-2
     ours = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}[workload.dtype]
     return ours if library == "tilefuse" else 4 * ours  # Peers round between their operators.
@@ -97,5 +97,5 @@ class Race:
             "floor": max(workload.flops / flops, workload.bytes / bandwidth),
         }
         if workload.must_extra_bytes is not None:
-            result["extra_bytes"] = self._call("tilefuse", worker.extra_bytes, workload)
+            result |= self._call("tilefuse", worker.memory_of, workload)
         return result

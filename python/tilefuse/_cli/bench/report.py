@@ -40,6 +40,9 @@ def judge(workload: Workload, timings: dict[str, Any], isa: str) -> Row:
     elif workload.must_seconds:
         must, reached = f"under {format_seconds(workload.must_seconds)}", format_seconds(ours)
         met = ours < workload.must_seconds
+    elif "peak_bytes" in timings:
+        must = f"PyTorch's peak, {format_bytes(timings['peer_peak_bytes'])}"
+        reached, met = format_bytes(timings["peak_bytes"]), timings["extra_bytes"] <= 0
     else:
         limit = workload.must_extra_bytes or 0
         must, reached = f"{limit // 10**6} MB more memory", format_bytes(timings["extra_bytes"])

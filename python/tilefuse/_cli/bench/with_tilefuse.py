@@ -1,6 +1,7 @@
 """tilefuse's entries. The first for each workload is the one that the targets are about."""
 
 import copy
+import functools
 import time
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 import tilefuse
 from tilefuse._cli.bench import experts as expert_layer
-from tilefuse._cli.bench import fusions, whole_models, with_torch
+from tilefuse._cli.bench import fusions, training, whole_models, with_torch
 from tilefuse._cli.bench.cases import (
     Entries,
     Entry,
@@ -71,6 +72,18 @@ def attention(workload: Workload) -> Entries:
     causal = bool(workload.sizes[-1])
     caches = with_torch.key_value_copies(q, k, v)
     yield timed("tilefuse", lambda kv: tilefuse.attention(q, *kv, causal=causal), caches)
+
+
+def attention_gradients(workload: Workload) -> Entries:
+    attend = functools.partial(tilefuse.attention, causal=True)
+    for name, dtype in (("tilefuse", torch.bfloat16), ("tilefuse, float32", torch.float32)):
+        yield training.attention_entry(name, workload, dtype, attend)
+
+
+def training_step(workload: Workload) -> Entries:
+    for name, dtype in (("tilefuse", torch.bfloat16), ("tilefuse, float32", torch.float32)):
+        model = tilefuse.optimize(random_llama(dtype), verbose=False)
+        yield training.step_entry(name, model, workload)
 
 
 def variant(workload: Workload) -> Entries:

@@ -1,6 +1,7 @@
 """PyTorch's entries: float32, float32 with oneDNN-packed weights, and the 16-bit type."""
 
 import copy
+import functools
 import math
 import warnings
 from dataclasses import replace
@@ -13,7 +14,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from tilefuse._cli import models
 from tilefuse._cli.bench import experts as expert_layer
-from tilefuse._cli.bench import fusions, whole_models
+from tilefuse._cli.bench import fusions, training, whole_models
 from tilefuse._cli.bench.cases import (
     Entries,
     Entry,
@@ -165,6 +166,17 @@ def attention(workload: Workload) -> Entries:
     for name, dtype in _types(workload):
         tensors = (tensor.to(dtype) for tensor in inputs(workload))
         yield _attention(name, bool(workload.sizes[-1]), *tensors)
+
+
+def attention_gradients(workload: Workload) -> Entries:
+    attend = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
+    for name, dtype in _types(workload):
+        yield training.attention_entry(name, workload, dtype, attend)
+
+
+def training_step(workload: Workload) -> Entries:
+    for name, dtype in _types(workload):
+        yield training.step_entry(name, models.random_llama(dtype), workload)
 
 
 def variant(workload: Workload) -> Entries:

@@ -71,6 +71,9 @@ def ceilings(unit: str) -> tuple[float, float]:
     return parts * flops / arithmetic, _read_buffer.nbytes / min(map(read, (1, 2, 4, 8) * 2))
 
 
-def extra_bytes(workload: Workload) -> int:
-    found: int = getattr(memory, workload.kind)(workload)
-    return found
+def memory_of(workload: Workload) -> dict[str, int]:
+    _entries.clear()
+    found = getattr(memory, workload.kind)(workload)
+    if isinstance(found, int):
+        return {"extra_bytes": found}
+    return {"extra_bytes": found[0] - found[1], "peak_bytes": found[0], "peer_peak_bytes": found[1]}

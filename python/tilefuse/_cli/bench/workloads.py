@@ -205,6 +205,35 @@ def _in_w4a8(workload: Workload, multiple: float) -> Workload:
     )
 
 
+def _with_gradients(forward: Workload) -> Workload:
+    """The backward pass has five products to the forward pass's two."""
+    name = forward.name.replace("attention", "attention forward + backward")
+    return replace(
+        forward,
+        name=name,
+        kind="attention_gradients",
+        flops=3.5 * forward.flops,
+        bytes=3 * forward.bytes,
+    )
+
+
+_STEP = Workload(
+    "llama training step, 512 tokens",
+    "training_step",
+    (1, 512),
+    flops=3 * 512 * _MODEL_BYTES + 3.5 * 30 * 2 * 576 * 512 * 512,
+    tokens=512,
+    must_multiple=1.25,
+    rival="PyTorch",
+)
+
+
+def _step_memory(dtype: str) -> Workload:
+    """What counts is the peak beyond stock PyTorch's."""
+    name = f"memory of llama, training step in {dtype}"
+    return Workload(name, "training_peak", _STEP.sizes, dtype, must_extra_bytes=0)
+
+
 WORKLOADS = (
     *(
         _linear(rows, depth, columns, share)
@@ -238,6 +267,14 @@ WORKLOADS = (
     _attention(
         "attention H2 S32768 D64 causal", (1, 2, 2, 32768, 32768, 64, True), extra_bytes=64_000_000
     ),
+    _with_gradients(_attention("attention H12 S2048 D64 causal", _CAUSAL, None, 1.4, "PyTorch")),
+    _with_gradients(
+        _attention(
+            "attention H4 S16384 D64 causal",
+            (1, 4, 4, 16384, 16384, 64, True),
+            extra_bytes=128_000_000,
+        )
+    ),
     _variant("paged", "decode, pages of 16 from PagedCache", "contiguous", 1 / 1.1),
     _variant("shuffled", "decode, pages of 16 shuffled", "contiguous", 1 / 1.1),
     _variant("int8", "decode, int8 cache of 16k", "16-bit cache", 1.5),
@@ -260,10 +297,12 @@ WORKLOADS = (
     _decode("batch 8, context 512", 8, 512, 3, "PyTorch"),
     _in_w4a8(_PROMPT, 2),
     _in_w4a8(_DECODE, 1),
+    _STEP,
     _ENCODER,
     replace(_ENCODER, name=_ENCODER.name.replace("minilm", "minilm w8a8"), scheme="w8a8"),
     _experts(512),
     _experts(1),
     *map(_converting, ("", "w8a8", "w4a8")),
     Workload("memory of llama, 32 steady steps", "steady_steps", (128, 32), must_extra_bytes=0),
+    *map(_step_memory, ("float32", "bfloat16")),
 )

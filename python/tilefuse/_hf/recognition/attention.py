@@ -115,5 +115,6 @@ def take_attention(node: Node, mask: Node | None) -> tuple[SelfAttention, Node] 
         rotates=q.rotates,
         cache=cache,
         implementation=settings.implementation,
+        dropout=settings.dropout,
     )
     return recipe, q.source

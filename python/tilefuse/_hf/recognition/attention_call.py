@@ -8,7 +8,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tilefuse._hf.recognition.nodes import Node, either_way, take_scale, take_softcap
 from tilefuse._hf.recognition.rebinding import home_of, is_library
 from tilefuse._hf.recognition.recipes import CacheUse
-from tilefuse._hf.recognition.symbols import Symbol, check_no_dropout, node_of, refuse
+from tilefuse._hf.recognition.symbols import Symbol, node_of, refuse
 from tilefuse._hf.replacement import UnrecognisedError, UnsupportedError
 
 IRRELEVANT = frozenset(
@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     softcap: float | None
     causal: bool
     implementation: str
+    dropout: float
 
 
 class Cache:
@@ -68,7 +69,7 @@ def _read_eager(result: Node, q: Node, k: Node, v: Node, mask: Any) -> tuple[flo
 
 def _attend(implementation: str, eager: Any, module: Any, *operands: Any, **options: Any) -> Any:
     q, k, v, mask = operands if len(operands) > 3 else (*operands, options.pop("attention_mask"))
-    check_no_dropout(options.get("dropout"))
+    dropout = float(options.get("dropout") or 0)
     if implementation == "eager":
         result = eager(module, q, k, v, mask, **options)[0]
         scale, softcap = _read_eager(result.node, *map(node_of, (q, k, v, mask)))
@@ -82,7 +83,7 @@ def _attend(implementation: str, eager: Any, module: Any, *operands: Any, **opti
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     batch, heads, tokens, _ = q.node.shape
-    settings = Settings(float(scale), softcap, bool(causal), implementation)
+    settings = Settings(float(scale), softcap, bool(causal), implementation, dropout)
     shape = (batch, tokens, heads, v.node.shape[3])
     result = q.derive("attention", k, v, mask, settings, shape=shape)
     return result, result.derive("attention weights")

@@ -5,7 +5,7 @@ A `take_` function gives what it found at the top of an expression, and the expr
 
 from typing import Any
 
-from tilefuse._hf.recognition.nodes import BATCH, TOKENS, Node, either_way, rows
+from tilefuse._hf.recognition.nodes import BATCH, TOKENS, Node, either_way, rows, take_dropout
 from tilefuse._hf.recognition.recipes import Affine, FeedForward, Norm, Router, SublayerNorms
 from tilefuse._hf.recognition.symbols import node_of, symbol
 from tilefuse._hf.recognition.tracer import Tracer
@@ -92,8 +92,17 @@ def take_feed_forward(node: Node) -> tuple[FeedForward, Node] | None:
     match rows(node):
         case Node("experts", (x, ids, weights, recipe)) if router := _router_of(ids, weights, x):
             return recipe._replace(router=router), x
-    down = take_affine(node)
-    return down and _take_hidden(rows(down[1]), down[0])
+    if not (down := take_affine(node)):
+        return None
+    dropout, hidden = take_dropout(down[1])
+    found = _take_hidden(rows(hidden), down[0])
+    return found and (found[0]._replace(dropout=dropout), found[1])
+
+
+def _take_with_dropout(node: Node) -> tuple[FeedForward, Node] | None:
+    dropout, node = take_dropout(node)
+    found = take_feed_forward(node)
+    return found and (found[0]._replace(norms=SublayerNorms(dropout=dropout)), found[1])
 
 
 def input_width(module: Any) -> int:
@@ -123,7 +132,7 @@ def read_norm(tracer: Tracer, module: Any) -> Any:
 
 def read_feed_forward(tracer: Tracer, module: Any) -> Any:
     what = "two or three products around an activation"
-    recipe = _read_block(tracer, module, take_feed_forward, what)
+    recipe = _read_block(tracer, module, _take_with_dropout, what)
     if recipe.router:
         raise UnrecognisedError(f"it is not {what}")
     return recipe

@@ -58,7 +58,9 @@ class _Step:
             check_rest(given)
             if cache is not self or not isinstance(mask, Node):
                 refuse("gives a layer a cache or mask of its own")
-            return x.derive("layer", read_layer(self._tracer, part), mask.args[0], tables)
+            if (layer := read_layer(self._tracer, part)).drops():
+                raise UnsupportedError("dropout is on; for inference call model.eval()")
+            return x.derive("layer", layer, mask.args[0], tables)
         operands = [self._node(given[name]) for name in signature.names[: len(given)]]
         place = self._tracer.place_of(part)
         if operands[1:2] == [self.positions.node]:

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from tilefuse._hf.recognition.attention import take_attention
 from tilefuse._hf.recognition.attention_call import IRRELEVANT, Cache
 from tilefuse._hf.recognition.blocks import input_width, take_feed_forward, take_norm
-from tilefuse._hf.recognition.nodes import BATCH, TOKENS, Node, either_way, rows
+from tilefuse._hf.recognition.nodes import BATCH, TOKENS, Node, either_way, rows, take_dropout
 from tilefuse._hf.recognition.recipes import Layer, SublayerNorms
 from tilefuse._hf.recognition.symbols import Symbol, symbol
 from tilefuse._hf.recognition.tracer import Tracer
@@ -70,12 +70,14 @@ def _take_sublayer(node: Node, take: Any) -> tuple[Any, Node] | None:
     for residual, result in either_way(rows(total), "add"):
         if not (isinstance(residual, Node) and getattr(result, "shape", ()) == residual.shape):
             continue
+        dropout, result = take_dropout(result)
         branch, result = take_norm(result)
         if found := take(result):
             recipe, source = found
             before, source = (None, source) if rows(source) is rows(residual) else take_norm(source)
             if rows(source) is rows(residual):
-                return recipe._replace(norms=SublayerNorms(before, branch, after)), rows(residual)
+                norms = SublayerNorms(before, branch, after, dropout)
+                return recipe._replace(norms=norms), rows(residual)
     return None
 
 

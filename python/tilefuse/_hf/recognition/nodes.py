@@ -42,6 +42,11 @@ def take_scale(node: Node) -> tuple[float, Node]:
     return 1.0, node
 
 
+def take_dropout(node: Node) -> tuple[float, Node]:
+    inner = rows(node)
+    return (inner.args[1], inner.args[0]) if inner.op == "dropout" else (0.0, node)
+
+
 def take_softcap(node: Node) -> tuple[float | None, Node]:
     match take_scale(node):
         case cap, Node("tanh", (Node("div", (inner, divisor)),)) if divisor == cap:

@@ -23,6 +23,11 @@ _READ = {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_
 # A dynamic rotary embedding notes its length as it runs.
 _IGNORED = frozenset(vars(nn.Module()).keys() - _READ | {"max_seq_len_cached", "generation_config"})
 
+_ONLY_IN_EVAL = (
+    UnsupportedError,
+    "dropout or noise is on where no kernel has it; for inference call model.eval()",
+)
+
 
 class _Reading(NamedTuple):
     outline: _native.Outline
@@ -41,15 +46,21 @@ def outputs_being_recorded() -> Any:
     return (collector and collector.get()) or ()
 
 
-def _read_afresh(module: Any, reader: Callable[[Tracer, Any], Any], dtype: Any) -> _Reading:
+def _read_afresh(
+    module: Any, reader: Callable[[Tracer, Any], Any], dtype: Any, as_in_eval: bool = False
+) -> _Reading:
     outline = _native.Outline(module, _OPENED, _CLOSED, _IGNORED)
-    tracer = Tracer(outline.members(module) or [], dtype)
+    tracer = Tracer(outline.members(module) or [], dtype, as_in_eval=as_in_eval)
     try:
         return _Reading(outline, (reader, dtype), reader(tracer, module), None, tracer.recorded)
-    except UnsupportedError as error:
-        return _Reading(outline, (reader, dtype), None, (type(error), str(error)), set())
+    except UnsupportedError as caught:
+        error = (type(caught), str(caught))
     finally:
         tracer.close()
+    if not as_in_eval and any(part.training for part in module.modules()):
+        # A module that fits after `eval()` is worth replacing now.
+        error = _read_afresh(module, reader, dtype, True).error or _ONLY_IN_EVAL
+    return _Reading(outline, (reader, dtype), None, error, set())
 
 
 def first_weight(module: Any) -> Any:

@@ -1,4 +1,5 @@
-"""What a module was found to compute. The native module reads these tuples by position.
+"""What a module was found to compute. The native module reads these tuples by position,
+all but their dropout, which only `Steps` has.
 
 An `int` that names a tensor or a module is its place among the members of the module's outline.
 """
@@ -22,11 +23,12 @@ class Affine(NamedTuple):
 
 
 class SublayerNorms(NamedTuple):
-    """`after(x + branch(sublayer(before(x))))`"""
+    """`after(x + dropout(branch(sublayer(before(x)))))`"""
 
     before: Norm | None = None
     branch: Norm | None = None
     after: Norm | None = None
+    dropout: float = 0.0
 
 
 class CacheUse(NamedTuple):
@@ -53,6 +55,8 @@ class SelfAttention(NamedTuple):
     rotates: bool
     cache: CacheUse | None
     implementation: str
+    dropout: float
+    """Of its weights."""
 
 
 class Router(NamedTuple):
@@ -69,11 +73,19 @@ class FeedForward(NamedTuple):
     activation: str
     up_holds_gate: bool = False
     router: Router | None = None
+    dropout: float = 0.0
+    """Of its hidden values."""
+
+    def drops(self) -> bool:
+        return bool(self.dropout or self.norms.dropout)
 
 
 class Layer(NamedTuple):
     attention: SelfAttention
     ffn: FeedForward
+
+    def drops(self) -> bool:
+        return bool(self.attention.dropout or self.attention.norms.dropout) or self.ffn.drops()
 
 
 class Rotary(NamedTuple):

@@ -298,8 +298,10 @@ class Symbol:
         return self.derive("norm", False, weight, None, eps)
 
     def dropout(self, p: float, training: bool, inplace: bool = False) -> "Symbol":
-        check_no_dropout(training and p)
-        return self.to()
+        if not (training and p):
+            return self.to()
+        result = self.derive("dropout", float(p))
+        return self._become(result) if inplace else result
 
     def activate(self, name: str, inplace: bool = False) -> "Symbol":
         result = self.derive("activation", name)
@@ -316,11 +318,6 @@ class Symbol:
 
     def float(self) -> "Symbol":  # Last, because it hides the built-in from annotations.
         return self.to(torch.float32)
-
-
-def check_no_dropout(probability: object) -> None:
-    if probability:
-        raise UnsupportedError("dropout is on; for inference call model.eval()")
 
 
 def symbol(name: str, shape: Shape, dtype: Any, *args: Any) -> Symbol:

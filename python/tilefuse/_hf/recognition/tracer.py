@@ -62,8 +62,8 @@ def recorded_output(hook: Any) -> str | None:
 
 
 class Tracer:
-    def __init__(self, members: list[Any], dtype: Any) -> None:
-        self.dtype = dtype
+    def __init__(self, members: list[Any], dtype: Any, *, as_in_eval: bool) -> None:
+        self.dtype, self._as_in_eval = dtype, as_in_eval
         self.recorded: set[str] = set()
         """The outputs that transformers could record inside the module, and a fused call skips."""
         self.called: set[Any] = set()
@@ -151,6 +151,7 @@ class Tracer:
         state = shadow.__dict__
         state.update(module.__dict__)
         state.update({key: _PLAIN_WAYS[key] for key in _PLAIN_WAYS.keys() & state.keys()})
+        state["training"] = state["training"] and not self._as_in_eval
         for table in ("_parameters", "_buffers"):
             state[table] = {key: self._tensor(tensor) for key, tensor in state[table].items()}
         for key, slot in slots_of(module).items():

@@ -1,13 +1,16 @@
 // Every kernel, and the table of them for the instruction set being compiled.
 #pragma once
 
+#include "backends/cpu/kernels/activation.h"
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/attention_backward_steps.h"
 #include "backends/cpu/kernels/attention_merge.h"
+#include "backends/cpu/kernels/cross_entropy.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/kv_cache.h"
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/moe.h"
-#include "backends/cpu/kernels/norm.h"
+#include "backends/cpu/kernels/norm_backward.h"
 #include "backends/cpu/kernels/probe.h"
 #include "backends/cpu/kernels/rope.h"
 
@@ -19,6 +22,9 @@ constexpr KernelTable make_table() {
       .has_bfloat16_unit = kHasBFloat16Unit,
       .attention = attention,
       .merge_cuts = merge_cuts,
+      .start_backward = start_backward,
+      .attention_backward = attention_backward,
+      .finish_backward = finish_backward,
       .merge_results = merge_results,
       .rank_keys = rank_keys,
       .store_row = store_row,
@@ -26,9 +32,13 @@ constexpr KernelTable make_table() {
       .store_sums = store_sums,
       .linear = linear,
       .norm = norm,
+      .norm_backward = norm_backward,
+      .activation = activation,
+      .cross_entropy = cross_entropy,
       .rope = rope,
       .rope_tables = make_rope_tables,
       .stage_rows = stage_operand,
+      .decode_panel = decode_panel,
       .probe_multiply_adds = probe_multiply_adds,
       .probe_reads = probe_reads};
 }

@@ -9,6 +9,12 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
+/// Of floats that lie [step][kTileColumns queries].
+TILEFUSE_INLINE Panels as_panels(const float* transposed) {
+  return {reinterpret_cast<const std::byte*>(transposed), kPanelColumns * kFloatBytes,
+          kTileColumns * kFloatBytes};
+}
+
 template <class Unit>
 class QueryPanel {
  public:
@@ -96,11 +102,6 @@ class QueryPanel {
     const Index first = rows_.begin == all.begin ? rows_.begin : rows_.end;
     for (Index row = first; row < min_of(rows_.end + kTileColumns, all.end); ++row)
       prefetch_span(Query(work_, row).in(tensor, work_.task.sequence), width);
-  }
-
-  TILEFUSE_INLINE static Panels as_panels(const float* transposed) {
-    return {reinterpret_cast<const std::byte*>(transposed), kPanelColumns * kFloatBytes,
-            kTileColumns * kFloatBytes};
   }
 
   template <int kRows>

@@ -67,23 +67,34 @@ TILEFUSE_INLINE Bundle<N> silu(const Bundle<N>& x) {
   return gated_by(x, sigmoid(x));
 }
 
+inline constexpr float kGeluCubic = 0.0713548163F;
+inline constexpr float kGeluLinear = 1.59576912F;
+
 /// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
 template <int N>
 TILEFUSE_INLINE Bundle<N> gelu_tanh(const Bundle<N>& x) {
-  return gated_by(x, sigmoid(x * polynomial(x * x, 0.0713548163F, 1.59576912F)));
+  return gated_by(x, sigmoid(x * polynomial(x * x, kGeluCubic, kGeluLinear)));
 }
 
-/// x * Phi(x) = max(x, 0) + t * Phi(t) for t = -|x|, which has neither a division nor a branch.
+/// Phi(t), for t from kFarthestTail to 0.
 template <int N>
-TILEFUSE_INLINE Bundle<N> gelu(const Bundle<N>& x) {
+TILEFUSE_INLINE Bundle<N> normal_tail(const Bundle<N>& t) {
   // A minimax fit of log2 Phi(t). The tail is within 5e-6 of itself to t = -3 and 3e-5 to t = -5,
-  // where it is 3e-7; at the limit below the fit is -127, and the tail 0.
-  const Bundle<N> t = x.negative_magnitude().at_least(-12.9954F);
+  // where it is 3e-7; at the limit the fit is -127, and the tail 0.
   const Bundle<N> exponent =
       polynomial(t, 5.29131857e-08F, 2.98152032e-06F, 7.12589468e-05F, 0.000970434349F,
                  0.00859081346F, 0.0540352645F, -0.458456301F, 1.15123114F, -1.0F);
   const Bundle<N> rounded = exponent + kRounder;
-  return t.times_plus(power_of_two(rounded, exponent - (rounded - kRounder)), x.at_least(0));
+  return power_of_two(rounded, exponent - (rounded - kRounder));
+}
+
+inline constexpr float kFarthestTail = -12.9954F;
+
+/// x * Phi(x) = max(x, 0) + t * Phi(t) for t = -|x|, which has neither a division nor a branch.
+template <int N>
+TILEFUSE_INLINE Bundle<N> gelu(const Bundle<N>& x) {
+  const Bundle<N> t = x.negative_magnitude().at_least(kFarthestTail);
+  return t.times_plus(normal_tail(t), x.at_least(0));
 }
 
 /// factor * tanh(x), within 4e-7 of itself.

@@ -65,6 +65,8 @@ TILEFUSE_INLINE double sum_steps(Range range, const Step& step) {
   return total;
 }
 
+TILEFUSE_INLINE Vec sum_of(const NormBundle& v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+
 TILEFUSE_INLINE Vec sum_of_squares(const NormBundle& v) {
   return multiply_add(v[0], v[0], v[1] * v[1]) + multiply_add(v[2], v[2], v[3] * v[3]);
 }
@@ -73,10 +75,8 @@ TILEFUSE_INLINE Vec sum_of_squares(const NormBundle& v) {
 /// the first, which is as large as the spread itself in a row like [40000, 40001, ...].
 [[gnu::flatten]] inline double center(float* values, Index width) {
   for (int step = 0; step < 2; ++step) {
-    const double sum = sum_steps({0, width}, [=](Index i) {
-      const auto v = NormBundle::at(values + i);
-      return (v[0] + v[1]) + (v[2] + v[3]);
-    });
+    const double sum =
+        sum_steps({0, width}, [=](Index i) { return sum_of(NormBundle::at(values + i)); });
     const auto mean = static_cast<float>(sum / static_cast<double>(width));
     for (Index i = 0; i < width; i += kLanes) store(values + i, load(values + i) - mean);
     for (Index i = width; i < round_up(width, kLanes); ++i) values[i] = 0;
@@ -106,6 +106,13 @@ TILEFUSE_INLINE NormBundle dropped(const NormBundle& values, Dropout dropout, In
            const Bits features = lanes + static_cast<std::uint32_t>(first + v * kLanes);
            return Ints(draw(low, high, features)) >= threshold ? factor : Vec{};
          });
+}
+
+/// In place, for `values` that hold these features of a row, in whole steps.
+[[gnu::flatten]] inline void drop(float* values, Range features, Dropout dropout, Index row) {
+  dropout.seed = substream(dropout.seed, row);
+  for (Index i = 0; i < features.size(); i += kNormStep)
+    dropped(NormBundle::at(values + i), dropout, features.begin + i).store_at(values + i);
 }
 
 /// Returns the next row's sum of squares over `range`.

@@ -52,9 +52,8 @@ void stage_packed(const WeightBlock& block, StagedPanels target) {
 
 /// From `row(k)`, the span of all columns at one step of the depth.
 template <class Unit, class Row>
-TILEFUSE_INLINE void stage_steps(const WeightBlock& block, StagedPanels target, const Row& row) {
-  const Index columns = block.columns;
-  for (Index k = 0; k < block.depth; k += Unit::kPack) {
+TILEFUSE_INLINE void stage_steps(Index columns, Index depth, StagedPanels target, const Row& row) {
+  for (Index k = 0; k < depth; k += Unit::kPack) {
     const auto put = [=](Index column, Vec words) {
       store(target.at(column, k / Unit::kPack), words);
     };
@@ -62,7 +61,7 @@ TILEFUSE_INLINE void stage_steps(const WeightBlock& block, StagedPanels target, 
       read_span(row(k), columns, put);
     } else {
       const Span even = row(k);
-      const Index odd_columns = k + 1 < block.depth ? columns : 0;
+      const Index odd_columns = k + 1 < depth ? columns : 0;
       const Span odd = odd_columns > 0 ? row(k + 1) : even;
       for (Index column = 0; column < columns; column += Index{2} * kLanes) {
         const Bundle<2> words = interleave(Unit::load(even.from(column), columns - column),
@@ -80,7 +79,7 @@ void stage_columns(const WeightBlock& block, StagedPanels target) {
   const Span first{block.at(0, 0), block.weight.element_bytes, block.weight.dtype};
   const Index stride = block.weight.depth_stride;
   const auto row = [=](Index k) { return Span{first.data + k * stride, first.step, first.dtype}; };
-  stage_steps<Unit>(block, target, [&](Index k) {
+  stage_steps<Unit>(block.columns, block.depth, target, [&](Index k) {
     prefetch_span(row(min_of(k + kRowsAhead, block.depth - 1)), block.columns);
     return row(k);
   });
@@ -93,11 +92,10 @@ void stage_patches(const WeightBlock& block, StagedPanels target, float* spare) 
   const auto gather_row =
       weight.element_bytes == 4 ? gather_tap<std::uint32_t> : gather_tap<std::uint16_t>;
   // Whole lines, with zeros past the last column, spare the reader its slow tail.
-  WeightBlock padded = block;
-  padded.columns = round_up(block.columns, kLineFloats);
-  fill(spare, 2 * padded.columns, 0);
-  stage_steps<Unit>(padded, target, [&](Index k) {
-    auto* const row = reinterpret_cast<std::byte*>(spare + k % 2 * padded.columns);
+  const Index padded = round_up(block.columns, kLineFloats);
+  fill(spare, 2 * padded, 0);
+  stage_steps<Unit>(padded, block.depth, target, [&](Index k) {
+    auto* const row = reinterpret_cast<std::byte*>(spare + k % 2 * padded);
     gather_row(*weight.patches, block.first_depth + k,
                {block.first_column, block.first_column + block.columns}, row);
     return Span{row, weight.element_bytes, weight.dtype};
@@ -110,6 +108,17 @@ inline void stage_codes(const WeightBlock& block, StagedPanels target) {
     const Index first = block.first_column + column;
     stage(CodePanels::at(block.weight, {first, first + 1}, block.first_depth), block.depth,
           target.at(column, 0));
+  }
+}
+
+/// Writes the values of a panel's columns as rows, `stride` floats apart.
+inline void decode_panel(const WeightView& weight, Index column, float* rows, Index stride) {
+  constexpr Index kDepth = 256;
+  alignas(kCacheLine) float panel[kDepth * kPanelColumns];
+  for (Index k = 0; k < weight.format->depth; k += kDepth) {
+    const Index depth = min_of(kDepth, weight.format->depth - k);
+    stage_codes({weight, column, k, kPanelColumns, depth}, {panel, 0});
+    transpose(panel, kPanelColumns, depth, kPanelColumns, rows + k, stride);
   }
 }
 

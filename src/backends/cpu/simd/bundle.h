@@ -59,10 +59,10 @@ struct Bundle {
   TILEFUSE_INLINE Bundle at_least(float floor) const {
     return of([&](int i) { return max_or_second(broadcast(floor), parts[i]); });
   }
-  TILEFUSE_INLINE Bundle within(float limit) const {
-    const Bundle above = at_least(-limit);
-    return of([&](int i) { return min_or_second(broadcast(limit), above[i]); });
+  TILEFUSE_INLINE Bundle at_most(float limit) const {
+    return of([&](int i) { return min_or_second(broadcast(limit), parts[i]); });
   }
+  TILEFUSE_INLINE Bundle within(float limit) const { return at_least(-limit).at_most(limit); }
   TILEFUSE_INLINE Bundle if_negative(const Bundle& then, const Bundle& otherwise) const {
     return of([&](int i) { return parts[i] < 0 ? then[i] : otherwise[i]; });
   }

@@ -1,0 +1,1 @@
+"""The operators as PyTorch's own: with gradients, shape functions and autocast rules."""

@@ -1,0 +1,366 @@
+// The gradients of attention, for a run of queries against a run of keys. Scores are made again as
+// in attention_panel.h, with the same hooks, and become weights by the saved log-sum-exp:
+//
+//   d_score = weight * (d_out . v - delta)     dq += d_score k
+//   dk += d_score q                            dv += weight d_out
+#pragma once
+
+#include "backends/cpu/kernels/attention.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+
+static_assert(kBackwardGroup % kTileColumns == 0);
+
+/// One tile of queries. Transposed, they and d_out lie where the forward pass has its queries and
+/// outputs; the lse and delta lie in its maxima and sums, and the correction in its factors.
+class BackwardTile {
+ public:
+  /// `rows` count within `sequence`, whose first is the unit's `first_row`.
+  BackwardTile(const BackwardWork& backward, const Sequence& sequence, Index first_row, Range rows,
+               Range keys)
+      : backward_(backward),
+        layout_(backward.layout),
+        shape_(backward.problem.forward.shape),
+        first_row_(first_row),
+        work_{backward.problem.forward,
+              layout_.forward,
+              {.sequence = sequence, .kv_head = backward.unit.kv_head, .rows = rows, .keys = keys},
+              backward.scratch,
+              nullptr},
+        scores_(at(layout_.forward.scores)) {
+    for_each_panel(rows, [&](Range panel) { stage(panel); });
+  }
+
+  void add_gradients() const {
+    const Range rows = work_.task.rows;
+    for_each_tile<FloatUnit>(work_, [&](KeyTile<FloatUnit>& tile) {
+      copy_finite_keys(tile);
+      for (Index row = rows.begin; row < rows.end; row += kBackwardGroup)
+        add_group({row, min_of(row + kBackwardGroup, rows.end)}, tile);
+    });
+    for_each_panel(rows, [&](Range panel) { flush_dq(panel); });
+  }
+
+  /// Beside a mask of -1e9 on a whole row, the log of the sum is lost. This finds the sum again.
+  void correct_weights() const {
+    const Range rows = work_.task.rows;
+    fill(at(layout_.forward.sums), round_up(rows.size(), kTileColumns), 0);
+    for_each_tile<FloatUnit>(work_, [&](KeyTile<FloatUnit>& tile) {
+      for_each_panel(rows, [&](Range panel) {
+        const Range keys = reach_of(panel, tile);
+        if (keys.size() <= 0) return;
+        const Hooks hooks(work_, panel, keys, tile.keys());
+        if (hooks.hides_all()) return;
+        make_weights(panel, tile, hooks);
+        float* const sums = per_row(layout_.forward.sums, panel);
+        for (Index i = 0; i < keys.size() * kTileColumns; i += kLanes)
+          store(sums + i % kTileColumns, load(sums + i % kTileColumns) + load(scores_ + i));
+      });
+    });
+    const AttentionProblem& problem = work_.problem;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Query query(work_, row);
+      const float lse = query.number_in(problem.lse, work_.task.sequence);
+      float sum = at(layout_.forward.sums)[row - rows.begin];
+      if (problem.sinks)
+        sum += __builtin_expf(query.number_in(problem.sinks, work_.task.sequence) - lse);
+      if (is_huge(lse) && sum > 0) notes(row).correction = 1 / sum;
+    }
+  }
+
+  static bool is_huge(float lse) { return __builtin_fabsf(lse) > 256 && lse != -kInfinity; }
+
+ private:
+  using Hooks = ScoreHooks<QueriesInLanes>;
+
+  float* at(Index offset) const { return backward_.scratch + offset; }
+  float* per_row(Index offset, Range rows, Index floats = 1) const {
+    return row_scratch(work_, offset, rows, floats);
+  }
+  RowNotes& notes(Index row) const {
+    return reinterpret_cast<RowNotes*>(backward_.sums + backward_.unit.row_notes)[first_row_ + row];
+  }
+
+  template <class Body>
+  TILEFUSE_INLINE static void for_each_panel(Range rows, const Body& body) {
+    for (Index row = rows.begin; row < rows.end; row += kTileColumns)
+      body(Range{row, min_of(row + kTileColumns, rows.end)});
+  }
+
+  /// Its size is not positive if there are none.
+  Range reach_of(Range rows, const KeyTile<FloatUnit>& tile) const {
+    const Range reach = shape_.keys_of_any(work_.task.sequence, rows);
+    return {max_of(max_of(reach.begin, tile.keys().begin), work_.task.keys.begin),
+            min_of(reach.end, tile.keys().end)};
+  }
+
+  void stage(Range panel) const {
+    const AttentionScratch& forward = layout_.forward;
+    const Sequence& sequence = work_.task.sequence;
+    float* const q = per_row(layout_.query_rows, panel, layout_.dim_stride);
+    float* const d_out = per_row(layout_.d_out_rows, panel, layout_.value_stride);
+    fill(q, kTileColumns * layout_.dim_stride, 0);
+    fill(d_out, kTileColumns * layout_.value_stride, 0);
+    for (Index lane = 0; lane < kTileColumns; ++lane) {
+      const Index row = min_of(panel.begin + lane, panel.end - 1);
+      const Query query(work_, row);
+      const float lse = query.number_in(work_.problem.lse, sequence);
+      describe_query(work_, panel.begin + lane, query);
+      per_row(forward.maxima, panel)[lane] = lse == -kInfinity ? 0 : lse;
+      per_row(forward.sums, panel)[lane] = notes(row).delta;
+      per_row(forward.factors, panel)[lane] = notes(row).correction;
+      load_query<FloatUnit>(work_, query, q + lane * layout_.dim_stride);
+      // A query that sees no key passes nothing on, not even NaN.
+      if (lse == -kInfinity) continue;
+      widen(query.in(backward_.problem.d_out, sequence), shape_.value_dim,
+            d_out + lane * layout_.value_stride);
+    }
+    transpose(q, layout_.dim_stride, kTileColumns, shape_.dim,
+              per_row(forward.queries, panel, forward.query_stride), kTileColumns);
+    transpose(d_out, layout_.value_stride, kTileColumns, shape_.value_dim,
+              per_row(forward.outputs, panel, forward.output_stride), kTileColumns);
+    keep_finite(q, q, kTileColumns * layout_.dim_stride);
+    fill(per_row(layout_.dq, panel, forward.query_stride), kTileColumns * forward.query_stride, 0);
+  }
+
+  /// A hidden pair's gradient is 0, and 0 * NaN is NaN. A pair that is seen has NaN for a gradient.
+  TILEFUSE_INLINE static void keep_finite(const float* source, float* target, Index count) {
+    for (Index i = 0; i < count; i += kLanes) {
+      const Vec value = load(source + i);
+      store(target + i, value - value == 0 ? value : Vec{});
+    }
+  }
+
+  void copy_finite_keys(KeyTile<FloatUnit>& tile) const {
+    keep_finite(tile.staged_keys(), at(layout_.finite_keys),
+                tile.keys().size() * layout_.forward.key_stride);
+  }
+
+  /// results[key][lane] = rows[key] . transposed[lane]
+  template <int kRows>
+  [[gnu::noinline]] static void dot_tiles(Scalars rows, const float* transposed, Index depth,
+                                          Range keys, float* results) {
+    for (Index key = keys.begin; key < keys.end; key += kRows) {
+      Tile<FloatUnit, kRows, kTileVectors> tile;
+      add_outer_products<Float32>(tile, {rows.data + key * rows.row_stride, rows.row_stride, 1},
+                                  as_panels(transposed), depth, [] {});
+      float* const first = results + key * kTileColumns;
+      tile.for_each(
+          [=](Index r, Index lane, Vec sum) { store(first + r * kTileColumns + lane, sum); });
+    }
+  }
+
+  static void dots(const float* rows, Index stride, const float* transposed, Index depth,
+                   Range keys, float* results) {
+    for_each_height<kTileRows>(keys.size(), [&](auto height, Range part) {
+      dot_tiles<height.value>({rows + keys.begin * stride, stride, 1}, transposed, depth, part,
+                              results);
+    });
+  }
+
+  /// Calls `body(i, lane)` for each vector of a panel's `keys`.
+  template <class Body>
+  TILEFUSE_INLINE static void for_each_vector(Index keys, const Body& body) {
+    for (Index lane = 0; lane < kTileColumns; lane += kLanes) {
+      for (Index i = lane; i < keys * kTileColumns; i += kTileColumns) body(i, lane);
+    }
+  }
+
+  [[gnu::flatten, gnu::noinline]] void note_slopes_of_cap(Index keys) const {
+    const auto inverse = static_cast<float>(1 / work_.problem.softcap);
+    float* const slopes = at(layout_.slopes_of_cap);
+    std::memcpy(slopes, scores_, keys * kTileColumns * kFloatBytes);
+    map_vectors(slopes, keys * kTileVectors, kLanes, [=](const auto& scores) {
+      const auto tangent = scaled_tanh(scores * inverse, 1);
+      return 1.0F - tangent * tangent;
+    });
+  }
+
+  [[gnu::flatten, gnu::noinline]] void exponentiate(Range panel, Index keys) const {
+    for (Index lane = 0; lane < kTileColumns; lane += kLanes) {
+      const Vec lse = load(per_row(layout_.forward.maxima, panel) + lane);
+      const Vec correction = load(per_row(layout_.forward.factors, panel) + lane);
+      // Another kernel may have made the lse, so a score can lie above it by its rounding.
+      map_vectors(scores_ + lane, keys, kTileColumns, [=](const auto& scores) {
+        return exp_nonpositive((scores - lse).at_most(60)) * correction;
+      });
+    }
+  }
+
+  void make_weights(Range panel, KeyTile<FloatUnit>& tile, const Hooks& hooks) const {
+    const AttentionScratch& forward = layout_.forward;
+    dots(tile.staged_keys(), forward.key_stride,
+         per_row(forward.queries, panel, forward.query_stride), shape_.dim, hooks.keys(), scores_);
+    if (work_.problem.softcap != 0) note_slopes_of_cap(hooks.keys().size());
+    hooks.before_softmax();
+    exponentiate(panel, hooks.keys().size());
+  }
+
+  /// From the weights in the scores, and d_out . v in `d_scores`. Leaves in `weights` what is kept
+  /// of them after dropout.
+  [[gnu::noinline]] void make_d_scores(Range panel, const Hooks& hooks, float* weights,
+                                       float* d_scores) const {
+    const Index keys = hooks.keys().size();
+    const float* const kept = scores_;
+    const float* const deltas = per_row(layout_.forward.sums, panel);
+    const float* before = kept;
+    if (work_.problem.dropout) {
+      before = static_cast<float*>(std::memcpy(weights, kept, keys * kTileColumns * kFloatBytes));
+      hooks.after_softmax();
+    }
+    for_each_vector(keys, [=](Index i, Index lane) {
+      const Vec weight = load(before + i);
+      const Vec after = load(kept + i);
+      const Vec d_score = multiply_add(after, load(d_scores + i), -weight * load(deltas + lane));
+      store(d_scores + i, weight == 0 ? Vec{} : d_score);
+      store(weights + i, after);
+    });
+  }
+
+  /// To the mask and the slopes, which are added to a score after its cap.
+  [[gnu::noinline]] void pass_to_biases(Range panel, Range keys, const float* d_scores) const {
+    const Sequence& sequence = work_.task.sequence;
+    const AttentionBackwardProblem& problem = backward_.problem;
+    for (Index lane = 0; lane < panel.size(); ++lane) {
+      const Query query(work_, panel.begin + lane);
+      const Span mask = problem.d_mask ? problem.d_mask.row(sequence.batch, query.head,
+                                                            sequence.first_token + query.token)
+                                       : Span{};
+      float d_slope = 0;
+      for (Index key = keys.begin; key < keys.end; ++key) {
+        const float d_score = d_scores[(key - keys.begin) * kTileColumns + lane];
+        const Index position = sequence.position_of(key);
+        const Index ahead = position - sequence.position - query.token;
+        d_slope -= d_score * static_cast<float>(max_of(ahead, -ahead));
+        if (mask.data != nullptr)
+          store_unaligned(mask.at(position), load_unaligned<float>(mask.at(position)) + d_score);
+      }
+      notes(panel.begin + lane).d_slope += d_slope;
+    }
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] static void dq_tiles(Scalars k, const float* d_scores, Index keys,
+                                         Range elements, float* dq) {
+    for (Index first = elements.begin; first < elements.end; first += kRows) {
+      Tile<FloatUnit, kRows, kTileVectors> tile;
+      add_outer_products<Float32>(tile, {k.data + first, 1, k.depth_stride}, as_panels(d_scores),
+                                  keys, [] {});
+      float* const totals = dq + first * kTileColumns;
+      tile.for_each([=](Index r, Index lane, Vec sum) {
+        float* const total = totals + r * kTileColumns + lane;
+        store(total, load(total) + sum);
+      });
+    }
+  }
+
+  /// Fills a panel's part of the group's weights and d_scores, for the keys `all`, and adds to dq.
+  void add_panel(Range panel, Range all, KeyTile<FloatUnit>& tile, Index offset) const {
+    const AttentionScratch& forward = layout_.forward;
+    float* const parts[] = {at(layout_.weights) + offset, at(layout_.d_scores) + offset};
+    const auto clear = [&](Range keys) {
+      for (float* part : parts)
+        fill(part + (keys.begin - all.begin) * kTileColumns, keys.size() * kTileColumns, 0);
+    };
+    const Range keys = reach_of(panel, tile);
+    if (keys.size() <= 0) return clear(all);
+    const Hooks hooks(work_, panel, keys, tile.keys());
+    if (hooks.hides_all()) return clear(all);
+    clear({all.begin, keys.begin});
+    clear({keys.end, all.end});
+
+    float* const d_scores = parts[1] + (keys.begin - all.begin) * kTileColumns;
+    make_weights(panel, tile, hooks);
+    dots(tile.staged_values(), forward.value_stride,
+         per_row(forward.outputs, panel, forward.output_stride), shape_.value_dim, hooks.keys(),
+         d_scores);
+    make_d_scores(panel, hooks, parts[0] + (keys.begin - all.begin) * kTileColumns, d_scores);
+    if (backward_.problem.d_mask || backward_.problem.d_slopes)
+      pass_to_biases(panel, keys, d_scores);
+    if (work_.problem.softcap != 0) {
+      for_each_vector(keys.size(),
+                      [=, slopes = at(layout_.slopes_of_cap)](Index i, Index /*lane*/) {
+                        const Vec d_score = load(d_scores + i);
+                        store(d_scores + i, d_score == 0 ? d_score : d_score * load(slopes + i));
+                      });
+    }
+    const Scalars k{at(layout_.finite_keys) + hooks.keys().begin * forward.key_stride, 1,
+                    forward.key_stride};
+    for_each_height<kTileRows>(shape_.dim, [&](auto height, Range part) {
+      dq_tiles<height.value>(k, d_scores, keys.size(), part,
+                             per_row(layout_.dq, panel, forward.query_stride));
+    });
+  }
+
+  /// totals[key] += the sum over a group's queries of factors[panel][key][lane] * rows[query]
+  struct KeySums {
+    const float* factors;
+    const float* rows;
+    Index queries, width, stride;
+    Index first_key;
+    float* totals;
+  };
+
+  template <int kRows>
+  [[gnu::noinline]] void key_tiles(const KeySums& sums, Range keys) const {
+    const Index panel_floats = layout_.forward.score_stride * kTileColumns;
+    const Index stride = sums.stride;
+    for (Index key = keys.begin; key < keys.end; key += kRows) {
+      for (Index column = 0; column < sums.width; column += kTileColumns) {
+        Tile<FloatUnit, kRows, kTileVectors> tile;
+        const float* factors = sums.factors + key * kTileColumns;
+        const float* rows = sums.rows + column;
+        for (Index left = sums.queries; left > 0; left -= kTileColumns) {
+          add_outer_products<Float32>(
+              tile, {factors, kTileColumns, 1},
+              {reinterpret_cast<const std::byte*>(rows), kCacheLine, stride * kFloatBytes},
+              min_of(left, kTileColumns), [] {});
+          factors += panel_floats;
+          rows += kTileColumns * stride;
+        }
+        tile.for_each([&](Index r, Index lane, Vec sum) {
+          const Index position = work_.task.sequence.position_of(sums.first_key + key + r);
+          float* const total = sums.totals + position * stride + column + lane;
+          store(total, load(total) + sum);
+        });
+      }
+    }
+  }
+
+  void add_group(Range rows, KeyTile<FloatUnit>& tile) const {
+    const Range keys = reach_of(rows, tile);
+    if (keys.size() <= 0) return;
+    for_each_panel(rows, [&](Range panel) {
+      add_panel(panel, keys, tile, (panel.begin - rows.begin) * layout_.forward.score_stride);
+    });
+    const BackwardUnit& unit = backward_.unit;
+    const KeySums both[] = {
+        {at(layout_.d_scores), per_row(layout_.query_rows, rows, layout_.dim_stride), rows.size(),
+         shape_.dim, layout_.dim_stride, keys.begin, backward_.sums + unit.dk},
+        {at(layout_.weights), per_row(layout_.d_out_rows, rows, layout_.value_stride), rows.size(),
+         shape_.value_dim, layout_.value_stride, keys.begin, backward_.sums + unit.dv}};
+    for (const KeySums& sums : both) {
+      for_each_height<kTileRows>(
+          keys.size(), [&](auto height, Range part) { key_tiles<height.value>(sums, part); });
+    }
+  }
+
+  void flush_dq(Range panel) const {
+    const Index stride = layout_.dim_stride;
+    float* const rows = per_row(layout_.query_rows, panel, stride);
+    transpose(per_row(layout_.dq, panel, layout_.forward.query_stride), kTileColumns, shape_.dim,
+              kTileColumns, rows, stride);
+    float* const totals = backward_.sums + backward_.unit.dq + (first_row_ + panel.begin) * stride;
+    for (Index i = 0; i < panel.size() * stride; i += kLanes)
+      store(totals + i, load(totals + i) + load(rows + i));
+  }
+
+  const BackwardWork& backward_;
+  const BackwardScratch& layout_;
+  const AttentionShape& shape_;
+  const Index first_row_;
+  const AttentionWork work_;
+  float* const scores_;
+};
+
+}  // namespace tilefuse::TILEFUSE_ISA
