@@ -49,6 +49,7 @@ const Backend& checking_backend() {
 
 void bind_diversion(nb::module_& module) {
   const nb::exception<Diverted> diverted(module, "DivertedError");
+  module.def("is_watched", [] { return is_true(torch().is_autocast_enabled()) || is_watched(); });
   module.def("directly", py_directly);
 }
 

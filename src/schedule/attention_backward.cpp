@@ -8,8 +8,8 @@ namespace tilefuse {
 namespace {
 
 // Measured on Zen 3.
-constexpr Index kMaxKeyTile = 128;
-constexpr Index kMaxQueryTile = 256;
+constexpr Index kMaxKeyTile = 96;
+constexpr Index kMaxQueryTile = 512;
 constexpr Index kMaxCuts = 32;
 constexpr Index kWaveFloats = Index{4} << 20;
 constexpr double kMultiplyAddsPerWorker = 50e3;
@@ -20,9 +20,9 @@ BackwardScratch lay_out(const AttentionShape& shape, const Machine& machine) {
   BackwardScratch scratch{.dim_stride = padded_stride(round_up(shape.dim, panel)),
                           .value_stride = padded_stride(round_up(shape.value_dim, panel))};
   const Index width = scratch.dim_stride + scratch.value_stride;
-  const Index key_tile = fit(min_of(kMaxKeyTile, l2_floats / 6 / width), kLineFloats);
+  const Index key_tile = fit(min_of(kMaxKeyTile, l2_floats / 3 / width), kLineFloats);
   const Index rows = scratch.query_tile =
-      fit(min_of(kMaxQueryTile, l2_floats / 3 / width), kBackwardGroup);
+      fit(min_of(kMaxQueryTile, l2_floats / width), kBackwardGroup);
   scratch.forward = attention_scratch(shape, rows, key_tile, panel);
   const Index keys = scratch.forward.score_stride;
 
@@ -32,8 +32,9 @@ BackwardScratch lay_out(const AttentionShape& shape, const Machine& machine) {
   scratch.d_out_rows = layout.add(rows * scratch.value_stride);
   scratch.dq = layout.add(rows * scratch.forward.query_stride);
   scratch.finite_keys = layout.add(key_tile * scratch.forward.key_stride);
-  scratch.weights = layout.add(kBackwardGroup * keys);
-  scratch.d_scores = layout.add(kBackwardGroup * keys);
+  scratch.weights = layout.add(kBackwardStride * keys);
+  scratch.d_scores = layout.add(kBackwardStride * keys);
+  scratch.products = layout.add(panel * keys);
   scratch.slopes_of_cap = layout.add(panel * keys);
   scratch.floats = layout.floats();
   return scratch;

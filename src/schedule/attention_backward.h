@@ -15,6 +15,7 @@ namespace tilefuse {
 
 /// The queries whose weights are kept until they are summed into the keys' gradients.
 inline constexpr Index kBackwardGroup = 64;
+inline constexpr Index kBackwardStride = padded_stride(kBackwardGroup);
 
 /// One worker's scratch, in floats. It begins with the forward pass's, whose hooks it shares.
 struct BackwardScratch {
@@ -25,7 +26,7 @@ struct BackwardScratch {
   Index query_rows = 0, d_out_rows = 0, dq = 0;
   Index finite_keys = 0;
   // For each key of the tile, a group's or a panel's:
-  Index weights = 0, d_scores = 0, slopes_of_cap = 0;
+  Index weights = 0, d_scores = 0, products = 0, slopes_of_cap = 0;
   Index floats = 0;
 };
 

@@ -13,9 +13,10 @@ from tilefuse._hf.blocks import Recognised
 from tilefuse._hf.recognition import recipes
 from tilefuse._hf.recognition.layer import check_rest, read_layer, signature_of
 from tilefuse._hf.recognition.readings import dtype_of, read
-from tilefuse._hf.replacement import UnsupportedError, needs_gradient, needs_steps, stock_class
+from tilefuse._hf.replacement import UnsupportedError, needs_steps, stock_class
 from tilefuse._hf.steps import Steps
 from tilefuse._hf.summation import FASTEST
+from tilefuse._torch.library import needs_gradient
 
 
 def _check_inputs(attention: recipes.SelfAttention, x: Tensor, rotary: Any, mask: Any) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from tilefuse._optimize import FallbackWarning, _new_optimized
+from tilefuse._torch.library import needs_gradient
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES = (nn.Parameter, Tensor)
@@ -131,12 +132,6 @@ def needs_steps(x: Any, operands: list[Any]) -> bool:
     ):
         raise UnsupportedError("a dispatch mode or function transform is active")
     return bool(torch.is_autocast_enabled("cpu")) or needs_gradient(x, *operands)
-
-
-def needs_gradient(*operands: Any) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
-    )
 
 
 def check_inference(x: Any) -> None:

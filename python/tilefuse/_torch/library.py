@@ -23,6 +23,12 @@ def native(name: str, *arguments: Any) -> Any:
     return _native.directly(getattr(_native, name), *arguments)
 
 
+def needs_gradient(*operands: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
+    )
+
+
 def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
     flat = (part for one in arguments for part in (one if isinstance(one, list) else (one,)))
     return [value for value in flat if isinstance(value, Tensor)]
@@ -34,7 +40,7 @@ def _autograd_kernel(op: Any, name: str, recorded: Function | None) -> Function:
             forward_ad.unpack_dual(tensor).tangent is not None for tensor in _tensors(arguments)
         ):
             raise NotImplementedError(f"{name}: a tensor has a tangent; expected reverse mode")
-        if torch.is_grad_enabled() and any(t.requires_grad for t in _tensors(arguments)):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             if recorded is not None:
                 return recorded(*arguments)
             needy = next(

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilefuse import _native
 from tilefuse._torch.activations import GATED, activate
-from tilefuse._torch.library import as_rows, define, native
+from tilefuse._torch.library import as_rows, define, native, needs_gradient
 from tilefuse._torch.norms import NORM, Norm
 from tilefuse._torch.rotary import rope
 from tilefuse._torch.weights import is_handle, kept_alive, weight_behind
@@ -18,6 +19,14 @@ _NO_NORM = Norm()
 
 
 def product(x: Tensor, weight: Tensor, bias: Any = None, residual: Any = None) -> Tensor:
+    """A training step has hundreds, so where it can this goes round the dispatcher."""
+    if not _native.is_watched():
+        if needs_gradient(x, weight, bias, residual):
+            return _Product.apply(x, weight, bias, residual)
+        try:
+            return _native.linear(x, weight_behind(weight), bias, None, residual, None, None)
+        except _native.DivertedError:
+            pass
     return linear([x], weight, bias, None, residual, None, None, *_NO_NORM)
 
 
@@ -65,7 +74,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         *_, needs_bias, needs_residual = ctx.needs_input_grad
-        d_out = d_out.contiguous()
+        d_out = d_out.resolve_neg().contiguous()
         return (
             None if weight is None else product(d_out, transposed_values(weight, d_out.dtype)),
             None if x is None else _weight_gradient(as_rows(d_out), x, ctx.weight),

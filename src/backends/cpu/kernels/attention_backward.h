@@ -158,14 +158,6 @@ class BackwardTile {
     });
   }
 
-  /// Calls `body(i, lane)` for each vector of a panel's `keys`.
-  template <class Body>
-  TILEFUSE_INLINE static void for_each_vector(Index keys, const Body& body) {
-    for (Index lane = 0; lane < kTileColumns; lane += kLanes) {
-      for (Index i = lane; i < keys * kTileColumns; i += kTileColumns) body(i, lane);
-    }
-  }
-
   [[gnu::flatten, gnu::noinline]] void note_slopes_of_cap(Index keys) const {
     const auto inverse = static_cast<float>(1 / work_.problem.softcap);
     float* const slopes = at(layout_.slopes_of_cap);
@@ -181,9 +173,11 @@ class BackwardTile {
       const Vec lse = load(per_row(layout_.forward.maxima, panel) + lane);
       const Vec correction = load(per_row(layout_.forward.factors, panel) + lane);
       // Another kernel may have made the lse, so a score can lie above it by its rounding.
-      map_vectors(scores_ + lane, keys, kTileColumns, [=](const auto& scores) {
-        return exp_nonpositive((scores - lse).at_most(60)) * correction;
-      });
+      map_vectors(
+          scores_ + lane, keys,
+          kTileColumns, [=](const auto& scores) __attribute__((always_inline)) {
+            return exp_nonpositive((scores - lse).at_most(60)) * correction;
+          });
     }
   }
 
@@ -196,43 +190,74 @@ class BackwardTile {
     exponentiate(panel, hooks.keys().size());
   }
 
-  /// From the weights in the scores, and d_out . v in `d_scores`. Leaves in `weights` what is kept
-  /// of them after dropout.
-  [[gnu::noinline]] void make_d_scores(Range panel, const Hooks& hooks, float* weights,
-                                       float* d_scores) const {
-    const Index keys = hooks.keys().size();
-    const float* const kept = scores_;
-    const float* const deltas = per_row(layout_.forward.sums, panel);
-    const float* before = kept;
-    if (work_.problem.dropout) {
-      before = static_cast<float*>(std::memcpy(weights, kept, keys * kTileColumns * kFloatBytes));
-      hooks.after_softmax();
+  /// A panel's part of the group's weights and d_scores, which lie [key][kBackwardStride queries].
+  struct Part {
+    float* weights;
+    float* d_scores;
+
+    Part from(Index key) const {
+      return {weights + key * kBackwardStride, d_scores + key * kBackwardStride};
     }
-    for_each_vector(keys, [=](Index i, Index lane) {
-      const Vec weight = load(before + i);
-      const Vec after = load(kept + i);
-      const Vec d_score = multiply_add(after, load(d_scores + i), -weight * load(deltas + lane));
-      store(d_scores + i, weight == 0 ? Vec{} : d_score);
-      store(weights + i, after);
+    void clear(Index keys) const {
+      for (Index key = 0; key < keys; ++key) {
+        fill(from(key).weights, kTileColumns, 0);
+        fill(from(key).d_scores, kTileColumns, 0);
+      }
+    }
+  };
+
+  /// Calls `body(place in a panel, place in a group, lane)` for each vector of a panel's `keys`.
+  template <class Body>
+  TILEFUSE_INLINE static void for_each_vector(Index keys, const Body& body) {
+    for (Index key = 0; key < keys; ++key) {
+      TILEFUSE_UNROLL
+      for (Index lane = 0; lane < kTileColumns; lane += kLanes)
+        body(key * kTileColumns + lane, key * kBackwardStride + lane, lane);
+    }
+  }
+
+  /// From the weights in the scores, and d_out . v in `products`. The part gets the weights that
+  /// dropout keeps.
+  [[gnu::noinline]] void make_d_scores(Range panel, const Hooks& hooks, const float* products,
+                                       Part part) const {
+    const Index keys = hooks.keys().size();
+    const float* const scores = scores_;
+    const auto deltas = Bundle<kTileVectors>::at(per_row(layout_.forward.sums, panel));
+    const auto put = [=](Index i, Index place, Index lane, Vec weight) {
+      const Vec kept = load(scores + i);
+      const Vec d_score =
+          multiply_add(kept, load(products + i), -weight * deltas[static_cast<int>(lane / kLanes)]);
+      store(part.d_scores + place, weight == 0 ? Vec{} : d_score);
+      store(part.weights + place, kept);
+    };
+    if (!work_.problem.dropout)
+      return for_each_vector(
+          keys, [=](Index i, Index place, Index lane) { put(i, place, lane, load(scores + i)); });
+    for_each_vector(keys, [=](Index i, Index place, Index /*lane*/) {
+      store(part.weights + place, load(scores + i));
+    });
+    hooks.after_softmax();
+    for_each_vector(keys, [=](Index i, Index place, Index lane) {
+      put(i, place, lane, load(part.weights + place));
     });
   }
 
   /// To the mask and the slopes, which are added to a score after its cap.
   [[gnu::noinline]] void pass_to_biases(Range panel, Range keys, const float* d_scores) const {
     const Sequence& sequence = work_.task.sequence;
-    const AttentionBackwardProblem& problem = backward_.problem;
+    const HeadTensor& d_mask = backward_.problem.d_mask;
     for (Index lane = 0; lane < panel.size(); ++lane) {
       const Query query(work_, panel.begin + lane);
-      const Span mask = problem.d_mask ? problem.d_mask.row(sequence.batch, query.head,
-                                                            sequence.first_token + query.token)
-                                       : Span{};
+      const Span mask =
+          d_mask ? d_mask.row(sequence.batch, query.head, sequence.first_token + query.token)
+                 : Span{};
       float d_slope = 0;
       for (Index key = keys.begin; key < keys.end; ++key) {
-        const float d_score = d_scores[(key - keys.begin) * kTileColumns + lane];
+        const float d_score = d_scores[(key - keys.begin) * kBackwardStride + lane];
         const Index position = sequence.position_of(key);
         const Index ahead = position - sequence.position - query.token;
         d_slope -= d_score * static_cast<float>(max_of(ahead, -ahead));
-        if (mask.data != nullptr)
+        if (d_mask)
           store_unaligned(mask.at(position), load_unaligned<float>(mask.at(position)) + d_score);
       }
       notes(panel.begin + lane).d_slope += d_slope;
@@ -242,10 +267,11 @@ class BackwardTile {
   template <int kRows>
   [[gnu::noinline]] static void dq_tiles(Scalars k, const float* d_scores, Index keys,
                                          Range elements, float* dq) {
+    const Panels factors{reinterpret_cast<const std::byte*>(d_scores), kCacheLine,
+                         kBackwardStride * kFloatBytes};
     for (Index first = elements.begin; first < elements.end; first += kRows) {
       Tile<FloatUnit, kRows, kTileVectors> tile;
-      add_outer_products<Float32>(tile, {k.data + first, 1, k.depth_stride}, as_panels(d_scores),
-                                  keys, [] {});
+      add_outer_products<Float32>(tile, {k.data + first, 1, k.depth_stride}, factors, keys, [] {});
       float* const totals = dq + first * kTileColumns;
       tile.for_each([=](Index r, Index lane, Vec sum) {
         float* const total = totals + r * kTileColumns + lane;
@@ -254,74 +280,65 @@ class BackwardTile {
     }
   }
 
-  /// Fills a panel's part of the group's weights and d_scores, for the keys `all`, and adds to dq.
-  void add_panel(Range panel, Range all, KeyTile<FloatUnit>& tile, Index offset) const {
+  /// Fills the panel's part for the keys `all`, and adds to dq.
+  void add_panel(Range panel, Range all, KeyTile<FloatUnit>& tile, Part whole) const {
     const AttentionScratch& forward = layout_.forward;
-    float* const parts[] = {at(layout_.weights) + offset, at(layout_.d_scores) + offset};
-    const auto clear = [&](Range keys) {
-      for (float* part : parts)
-        fill(part + (keys.begin - all.begin) * kTileColumns, keys.size() * kTileColumns, 0);
-    };
     const Range keys = reach_of(panel, tile);
-    if (keys.size() <= 0) return clear(all);
+    if (keys.size() <= 0) return whole.clear(all.size());
     const Hooks hooks(work_, panel, keys, tile.keys());
-    if (hooks.hides_all()) return clear(all);
-    clear({all.begin, keys.begin});
-    clear({keys.end, all.end});
+    if (hooks.hides_all()) return whole.clear(all.size());
+    whole.clear(keys.begin - all.begin);
+    whole.from(keys.end - all.begin).clear(all.end - keys.end);
 
-    float* const d_scores = parts[1] + (keys.begin - all.begin) * kTileColumns;
+    const Part part = whole.from(keys.begin - all.begin);
     make_weights(panel, tile, hooks);
     dots(tile.staged_values(), forward.value_stride,
          per_row(forward.outputs, panel, forward.output_stride), shape_.value_dim, hooks.keys(),
-         d_scores);
-    make_d_scores(panel, hooks, parts[0] + (keys.begin - all.begin) * kTileColumns, d_scores);
+         at(layout_.products));
+    make_d_scores(panel, hooks, at(layout_.products), part);
     if (backward_.problem.d_mask || backward_.problem.d_slopes)
-      pass_to_biases(panel, keys, d_scores);
+      pass_to_biases(panel, keys, part.d_scores);
     if (work_.problem.softcap != 0) {
-      for_each_vector(keys.size(),
-                      [=, slopes = at(layout_.slopes_of_cap)](Index i, Index /*lane*/) {
-                        const Vec d_score = load(d_scores + i);
-                        store(d_scores + i, d_score == 0 ? d_score : d_score * load(slopes + i));
-                      });
+      const float* const slopes = at(layout_.slopes_of_cap);
+      for_each_vector(keys.size(), [=](Index i, Index place, Index /*lane*/) {
+        const Vec d_score = load(part.d_scores + place);
+        store(part.d_scores + place, d_score == 0 ? d_score : d_score * load(slopes + i));
+      });
     }
     const Scalars k{at(layout_.finite_keys) + hooks.keys().begin * forward.key_stride, 1,
                     forward.key_stride};
-    for_each_height<kTileRows>(shape_.dim, [&](auto height, Range part) {
-      dq_tiles<height.value>(k, d_scores, keys.size(), part,
+    for_each_height<kTileRows>(shape_.dim, [&](auto height, Range elements) {
+      dq_tiles<height.value>(k, part.d_scores, keys.size(), elements,
                              per_row(layout_.dq, panel, forward.query_stride));
     });
   }
 
-  /// totals[key] += the sum over a group's queries of factors[panel][key][lane] * rows[query]
+  /// totals[key] += the sum over a group's queries of factors[key][query] * rows[query]
   struct KeySums {
     const float* factors;
     const float* rows;
     Index queries, width, stride;
-    Index first_key;
     float* totals;
   };
 
   template <int kRows>
-  [[gnu::noinline]] void key_tiles(const KeySums& sums, Range keys) const {
-    const Index panel_floats = layout_.forward.score_stride * kTileColumns;
-    const Index stride = sums.stride;
+  [[gnu::noinline]] void key_tiles(const KeySums sums, Index first_key, Range keys) const {
     for (Index key = keys.begin; key < keys.end; key += kRows) {
+      float* totals[kRows];
+      for (Index r = 0; r < kRows; ++r) {
+        totals[r] =
+            sums.totals + work_.task.sequence.position_of(first_key + key + r) * sums.stride;
+      }
       for (Index column = 0; column < sums.width; column += kTileColumns) {
+        for (const float* total : totals) prefetch(address_of(total + column));
         Tile<FloatUnit, kRows, kTileVectors> tile;
-        const float* factors = sums.factors + key * kTileColumns;
-        const float* rows = sums.rows + column;
-        for (Index left = sums.queries; left > 0; left -= kTileColumns) {
-          add_outer_products<Float32>(
-              tile, {factors, kTileColumns, 1},
-              {reinterpret_cast<const std::byte*>(rows), kCacheLine, stride * kFloatBytes},
-              min_of(left, kTileColumns), [] {});
-          factors += panel_floats;
-          rows += kTileColumns * stride;
-        }
-        tile.for_each([&](Index r, Index lane, Vec sum) {
-          const Index position = work_.task.sequence.position_of(sums.first_key + key + r);
-          float* const total = sums.totals + position * stride + column + lane;
-          store(total, load(total) + sum);
+        add_outer_products<Float32>(tile,
+                                    {sums.factors + key * kBackwardStride, kBackwardStride, 1},
+                                    {reinterpret_cast<const std::byte*>(sums.rows + column),
+                                     kCacheLine, sums.stride * kFloatBytes},
+                                    sums.queries, [] {});
+        tile.for_each([&](Index r, Index lane, Vec sum) __attribute__((always_inline)) {
+          store(totals[r] + column + lane, load(totals[r] + column + lane) + sum);
         });
       }
     }
@@ -330,18 +347,21 @@ class BackwardTile {
   void add_group(Range rows, KeyTile<FloatUnit>& tile) const {
     const Range keys = reach_of(rows, tile);
     if (keys.size() <= 0) return;
+    const Part group{at(layout_.weights), at(layout_.d_scores)};
     for_each_panel(rows, [&](Range panel) {
-      add_panel(panel, keys, tile, (panel.begin - rows.begin) * layout_.forward.score_stride);
+      const Index lane = panel.begin - rows.begin;
+      add_panel(panel, keys, tile, {group.weights + lane, group.d_scores + lane});
     });
     const BackwardUnit& unit = backward_.unit;
     const KeySums both[] = {
-        {at(layout_.d_scores), per_row(layout_.query_rows, rows, layout_.dim_stride), rows.size(),
-         shape_.dim, layout_.dim_stride, keys.begin, backward_.sums + unit.dk},
-        {at(layout_.weights), per_row(layout_.d_out_rows, rows, layout_.value_stride), rows.size(),
-         shape_.value_dim, layout_.value_stride, keys.begin, backward_.sums + unit.dv}};
+        {group.d_scores, per_row(layout_.query_rows, rows, layout_.dim_stride), rows.size(),
+         shape_.dim, layout_.dim_stride, backward_.sums + unit.dk},
+        {group.weights, per_row(layout_.d_out_rows, rows, layout_.value_stride), rows.size(),
+         shape_.value_dim, layout_.value_stride, backward_.sums + unit.dv}};
     for (const KeySums& sums : both) {
-      for_each_height<kTileRows>(
-          keys.size(), [&](auto height, Range part) { key_tiles<height.value>(sums, part); });
+      for_each_height<kTileRows>(keys.size(), [&](auto height, Range part) {
+        key_tiles<height.value>(sums, keys.begin, part);
+      });
     }
   }
 
