@@ -22,7 +22,7 @@ namespace {
 
 constexpr Index kHugePage = Index{2} << 20;
 constexpr Index kLargestRequest = Index{1} << 46;
-constexpr std::size_t kMaxPooledBlocks = 64;
+constexpr std::size_t kMaxPooledBlocks = 512;  // A training step frees hundreds at once.
 
 /// Eight size classes per doubling: nearby sizes share a block, and at most an eighth is wasted.
 Index size_class(Index bytes) {

@@ -109,10 +109,11 @@ def test_the_lse_alone_has_a_gradient():
 
 
 @pytest.mark.parametrize("hidden", [False, -math.inf])
-def test_rows_that_see_nothing_pass_on_zeros(isa, hidden):
+@every_dtype
+def test_rows_that_see_nothing_pass_on_zeros(isa, hidden, dtype):
     mask = torch.ones(37, 70, dtype=torch.bool) if hidden is False else randn(37, 70)
     mask[3] = mask[:, 5] = hidden
-    q, k, v = operands()
+    q, k, v = operands(dtype=dtype)
     check((q, k, v), mask=mask)
     clean = gradients_of(functools.partial(attention, mask=mask), (q, k, v))[1]
     q[:, :, 3] = k[:, :, 5] = v[:, :, 5] = math.nan
@@ -134,8 +135,9 @@ def test_a_row_under_the_lowest_finite_mask_spreads_its_gradient_evenly(isa):
     assert all(gradient.isfinite().all() for gradient in others)
 
 
-def test_nan_in_a_live_value_reaches_the_gradients(isa):
-    q, k, v = operands()
+@every_dtype
+def test_nan_in_a_live_value_reaches_the_gradients(isa, dtype):
+    q, k, v = operands(dtype=dtype)
     v[0, 0, 69, 0] = math.nan
     dq = gradients_of(functools.partial(attention, causal=True), (q, k, v))[1][0]
     assert dq[0, :2, -1].isnan().all()
@@ -234,8 +236,9 @@ def test_a_gradient_without_strides():
     assert_same_bits(found, gradients_of(tilefuse.attention, operands(), ones)[1])
 
 
-def test_bits_depend_on_neither_the_threads_nor_the_batch(isa):
-    tensors, attend = operands(300, 300), functools.partial(attention, causal=True)
+@every_dtype
+def test_bits_depend_on_neither_the_threads_nor_the_batch(isa, dtype):
+    tensors, attend = operands(300, 300, dtype=dtype), functools.partial(attention, causal=True)
     _native.override_context(isa, TINY_CACHES, 1)
     _, expected, d_outs = gradients_of(attend, tensors)
     _native.override_context(isa, TINY_CACHES, 5)

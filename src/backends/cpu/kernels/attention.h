@@ -15,14 +15,17 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
+TILEFUSE_INLINE bool is_all_bfloat16(const AttentionProblem& problem) {
+  const DType keys = problem.store.k.first.dtype;
+  return keys == DType::kBFloat16 && problem.q.first.dtype == keys &&
+         (!problem.store.v || problem.store.v.first.dtype == keys);
+}
+
 /// Calls `body` with the unit that multiplies the problem's queries and keys.
 template <class Body>
 TILEFUSE_INLINE void with_unit_for(const AttentionProblem& problem, const Body& body) {
-  const DType keys = problem.store.k.first.dtype;
-  if (keys == DType::kInt8) return body(Int16Unit{});
-  const bool all_bfloat16 = keys == DType::kBFloat16 && problem.q.first.dtype == keys &&
-                            (!problem.store.v || problem.store.v.first.dtype == keys);
-  if (all_bfloat16) return body(BFloat16Unit{});
+  if (problem.store.k.first.dtype == DType::kInt8) return body(Int16Unit{});
+  if (is_all_bfloat16(problem)) return body(BFloat16Unit{});
   return body(FloatUnit{});
 }
 

@@ -5,14 +5,17 @@
 //   dk += d_score q                            dv += weight d_out
 #pragma once
 
-#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/attention_backward_operands.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 
 static_assert(kBackwardGroup % kTileColumns == 0);
 
+TILEFUSE_INLINE bool is_huge(float lse) { return __builtin_fabsf(lse) > 256 && lse != -kInfinity; }
+
 /// One tile of queries. Transposed, they and d_out lie where the forward pass has its queries and
 /// outputs; the lse and delta lie in its maxima and sums, and the correction in its factors.
+template <class Unit>
 class BackwardTile {
  public:
   /// `rows` count within `sequence`, whose first is the unit's `first_row`.
@@ -33,8 +36,9 @@ class BackwardTile {
 
   void add_gradients() const {
     const Range rows = work_.task.rows;
-    for_each_tile<FloatUnit>(work_, [&](KeyTile<FloatUnit>& tile) {
-      copy_finite_keys(tile);
+    for_each_tile<Unit>(work_, [&](KeyTile<Unit>& tile) {
+      finite_keys<Unit>(tile.staged_keys(), tile.keys().size(), shape_.dim,
+                        layout_.forward.key_stride, at(layout_.finite_keys));
       for (Index row = rows.begin; row < rows.end; row += kBackwardGroup)
         add_group({row, min_of(row + kBackwardGroup, rows.end)}, tile);
     });
@@ -45,7 +49,7 @@ class BackwardTile {
   void correct_weights() const {
     const Range rows = work_.task.rows;
     fill(at(layout_.forward.sums), round_up(rows.size(), kTileColumns), 0);
-    for_each_tile<FloatUnit>(work_, [&](KeyTile<FloatUnit>& tile) {
+    for_each_tile<Unit>(work_, [&](KeyTile<Unit>& tile) {
       for_each_panel(rows, [&](Range panel) {
         const Range keys = reach_of(panel, tile);
         if (keys.size() <= 0) return;
@@ -68,10 +72,13 @@ class BackwardTile {
     }
   }
 
-  static bool is_huge(float lse) { return __builtin_fabsf(lse) > 256 && lse != -kInfinity; }
-
  private:
   using Hooks = ScoreHooks<QueriesInLanes>;
+  static constexpr bool kPairs = Unit::kPack == 2;
+
+  static Index words_of(Index elements) { return ceil_div(elements, Unit::kPack); }
+  /// Pairs hold the queries as they are; otherwise they are staged with it.
+  float late_scale() const { return kPairs ? static_cast<float>(work_.problem.scale) : 1; }
 
   float* at(Index offset) const { return backward_.scratch + offset; }
   float* per_row(Index offset, Range rows, Index floats = 1) const {
@@ -88,73 +95,84 @@ class BackwardTile {
   }
 
   /// Its size is not positive if there are none.
-  Range reach_of(Range rows, const KeyTile<FloatUnit>& tile) const {
+  Range reach_of(Range rows, const KeyTile<Unit>& tile) const {
     const Range reach = shape_.keys_of_any(work_.task.sequence, rows);
     return {max_of(max_of(reach.begin, tile.keys().begin), work_.task.keys.begin),
             min_of(reach.end, tile.keys().end)};
   }
 
-  void stage(Range panel) const {
-    const AttentionScratch& forward = layout_.forward;
+  /// Of the rows that the keys' gradients sum.
+  float* summed_rows(Index offset, Range rows, Index stride) const {
+    return at(offset) + (rows.begin - work_.task.rows.begin) / Unit::kPack * stride;
+  }
+
+  template <class As>
+  void load_rows(Range panel, float* q, float* d_out) const {
     const Sequence& sequence = work_.task.sequence;
-    float* const q = per_row(layout_.query_rows, panel, layout_.dim_stride);
-    float* const d_out = per_row(layout_.d_out_rows, panel, layout_.value_stride);
     fill(q, kTileColumns * layout_.dim_stride, 0);
     fill(d_out, kTileColumns * layout_.value_stride, 0);
     for (Index lane = 0; lane < kTileColumns; ++lane) {
+      const Query query(work_, min_of(panel.begin + lane, panel.end - 1));
+      if constexpr (kPairs) {
+        As::stage(query.in(work_.problem.q, sequence), shape_.dim, q + lane * layout_.dim_stride);
+      } else {
+        load_query<Unit>(work_, query, q + lane * layout_.dim_stride);
+      }
+      // A query that sees no key passes nothing on, not even NaN.
+      if (query.number_in(work_.problem.lse, sequence) == -kInfinity) continue;
+      As::stage(query.in(backward_.problem.d_out, sequence), shape_.value_dim,
+                d_out + lane * layout_.value_stride);
+    }
+  }
+
+  void stage(Range panel) const {
+    const AttentionScratch& forward = layout_.forward;
+    for (Index lane = 0; lane < kTileColumns; ++lane) {
       const Index row = min_of(panel.begin + lane, panel.end - 1);
       const Query query(work_, row);
-      const float lse = query.number_in(work_.problem.lse, sequence);
+      const float lse = query.number_in(work_.problem.lse, work_.task.sequence);
       describe_query(work_, panel.begin + lane, query);
       per_row(forward.maxima, panel)[lane] = lse == -kInfinity ? 0 : lse;
       per_row(forward.sums, panel)[lane] = notes(row).delta;
       per_row(forward.factors, panel)[lane] = notes(row).correction;
-      load_query<FloatUnit>(work_, query, q + lane * layout_.dim_stride);
-      // A query that sees no key passes nothing on, not even NaN.
-      if (lse == -kInfinity) continue;
-      widen(query.in(backward_.problem.d_out, sequence), shape_.value_dim,
-            d_out + lane * layout_.value_stride);
     }
-    transpose(q, layout_.dim_stride, kTileColumns, shape_.dim,
+    float* const q = summed_rows(layout_.query_rows, panel, layout_.dim_stride);
+    float* const d_out = summed_rows(layout_.d_out_rows, panel, layout_.value_stride);
+    load_rows<Unit>(panel, q, d_out);
+    transpose(q, layout_.dim_stride, kTileColumns, words_of(shape_.dim),
               per_row(forward.queries, panel, forward.query_stride), kTileColumns);
-    transpose(d_out, layout_.value_stride, kTileColumns, shape_.value_dim,
+    transpose(d_out, layout_.value_stride, kTileColumns, words_of(shape_.value_dim),
               per_row(forward.outputs, panel, forward.output_stride), kTileColumns);
-    keep_finite(q, q, kTileColumns * layout_.dim_stride);
+    if constexpr (kPairs) load_rows<FloatUnit>(panel, q, d_out);
+    for (Index i = 0; i < kTileColumns * layout_.dim_stride; i += kLanes)
+      store(q + i, finite_or_zero<FloatUnit>(load(q + i)));
+    if constexpr (kPairs) {
+      pair_query_rows<Unit>(q, layout_.dim_stride);
+      pair_query_rows<Unit>(d_out, layout_.value_stride);
+    }
     fill(per_row(layout_.dq, panel, forward.query_stride), kTileColumns * forward.query_stride, 0);
   }
 
-  /// A hidden pair's gradient is 0, and 0 * NaN is NaN. A pair that is seen has NaN for a gradient.
-  TILEFUSE_INLINE static void keep_finite(const float* source, float* target, Index count) {
-    for (Index i = 0; i < count; i += kLanes) {
-      const Vec value = load(source + i);
-      store(target + i, value - value == 0 ? value : Vec{});
-    }
-  }
-
-  void copy_finite_keys(KeyTile<FloatUnit>& tile) const {
-    keep_finite(tile.staged_keys(), at(layout_.finite_keys),
-                tile.keys().size() * layout_.forward.key_stride);
-  }
-
-  /// results[key][lane] = rows[key] . transposed[lane]
+  /// results[key][lane] = rows[key] . transposed[lane] * scale
   template <int kRows>
   [[gnu::noinline]] static void dot_tiles(Scalars rows, const float* transposed, Index depth,
-                                          Range keys, float* results) {
+                                          Range keys, float scale, float* results) {
     for (Index key = keys.begin; key < keys.end; key += kRows) {
-      Tile<FloatUnit, kRows, kTileVectors> tile;
+      Tile<Unit, kRows, kTileVectors> tile;
       add_outer_products<Float32>(tile, {rows.data + key * rows.row_stride, rows.row_stride, 1},
                                   as_panels(transposed), depth, [] {});
       float* const first = results + key * kTileColumns;
-      tile.for_each(
-          [=](Index r, Index lane, Vec sum) { store(first + r * kTileColumns + lane, sum); });
+      tile.for_each([=](Index r, Index lane, Vec sum) {
+        store(first + r * kTileColumns + lane, kPairs ? sum * scale : sum);
+      });
     }
   }
 
   static void dots(const float* rows, Index stride, const float* transposed, Index depth,
-                   Range keys, float* results) {
+                   Range keys, float scale, float* results) {
     for_each_height<kTileRows>(keys.size(), [&](auto height, Range part) {
-      dot_tiles<height.value>({rows + keys.begin * stride, stride, 1}, transposed, depth, part,
-                              results);
+      dot_tiles<height.value>({rows + keys.begin * stride, stride, 1}, transposed, words_of(depth),
+                              part, scale, results);
     });
   }
 
@@ -181,10 +199,11 @@ class BackwardTile {
     }
   }
 
-  void make_weights(Range panel, KeyTile<FloatUnit>& tile, const Hooks& hooks) const {
+  void make_weights(Range panel, KeyTile<Unit>& tile, const Hooks& hooks) const {
     const AttentionScratch& forward = layout_.forward;
     dots(tile.staged_keys(), forward.key_stride,
-         per_row(forward.queries, panel, forward.query_stride), shape_.dim, hooks.keys(), scores_);
+         per_row(forward.queries, panel, forward.query_stride), shape_.dim, hooks.keys(),
+         late_scale(), scores_);
     if (work_.problem.softcap != 0) note_slopes_of_cap(hooks.keys().size());
     hooks.before_softmax();
     exponentiate(panel, hooks.keys().size());
@@ -265,12 +284,10 @@ class BackwardTile {
   }
 
   template <int kRows>
-  [[gnu::noinline]] static void dq_tiles(Scalars k, const float* d_scores, Index keys,
-                                         Range elements, float* dq) {
-    const Panels factors{reinterpret_cast<const std::byte*>(d_scores), kCacheLine,
-                         kBackwardStride * kFloatBytes};
+  [[gnu::noinline]] static void dq_tiles(Scalars k, Panels factors, Index keys, Range elements,
+                                         float* dq) {
     for (Index first = elements.begin; first < elements.end; first += kRows) {
-      Tile<FloatUnit, kRows, kTileVectors> tile;
+      Tile<Unit, kRows, kTileVectors> tile;
       add_outer_products<Float32>(tile, {k.data + first, 1, k.depth_stride}, factors, keys, [] {});
       float* const totals = dq + first * kTileColumns;
       tile.for_each([=](Index r, Index lane, Vec sum) {
@@ -281,7 +298,7 @@ class BackwardTile {
   }
 
   /// Fills the panel's part for the keys `all`, and adds to dq.
-  void add_panel(Range panel, Range all, KeyTile<FloatUnit>& tile, Part whole) const {
+  void add_panel(Range panel, Range all, KeyTile<Unit>& tile, Part whole) const {
     const AttentionScratch& forward = layout_.forward;
     const Range keys = reach_of(panel, tile);
     if (keys.size() <= 0) return whole.clear(all.size());
@@ -292,8 +309,8 @@ class BackwardTile {
 
     const Part part = whole.from(keys.begin - all.begin);
     make_weights(panel, tile, hooks);
-    dots(tile.staged_values(), forward.value_stride,
-         per_row(forward.outputs, panel, forward.output_stride), shape_.value_dim, hooks.keys(),
+    dots(tile.staged_value_rows(), forward.value_stride,
+         per_row(forward.outputs, panel, forward.output_stride), shape_.value_dim, hooks.keys(), 1,
          at(layout_.products));
     make_d_scores(panel, hooks, at(layout_.products), part);
     if (backward_.problem.d_mask || backward_.problem.d_slopes)
@@ -305,11 +322,23 @@ class BackwardTile {
         store(part.d_scores + place, d_score == 0 ? d_score : d_score * load(slopes + i));
       });
     }
-    const Scalars k{at(layout_.finite_keys) + hooks.keys().begin * forward.key_stride, 1,
-                    forward.key_stride};
+    add_dq(panel, hooks.keys(), part.d_scores);
+  }
+
+  /// `keys` count within the tile.
+  void add_dq(Range panel, Range keys, const float* d_scores) const {
+    const Index stride = layout_.forward.key_stride;
+    const Index first = round_down(keys.begin, Unit::kPack);
+    const Scalars k{at(layout_.finite_keys) + first * stride, 1, Unit::kPack * stride};
+    Panels factors{reinterpret_cast<const std::byte*>(d_scores), kCacheLine,
+                   kBackwardStride * kFloatBytes};
+    if constexpr (kPairs) {
+      pair_keys<Unit>(d_scores, keys, at(layout_.products));
+      factors = as_panels(at(layout_.products));
+    }
     for_each_height<kTileRows>(shape_.dim, [&](auto height, Range elements) {
-      dq_tiles<height.value>(k, part.d_scores, keys.size(), elements,
-                             per_row(layout_.dq, panel, forward.query_stride));
+      dq_tiles<height.value>(k, factors, words_of(keys.end - first), elements,
+                             per_row(layout_.dq, panel, layout_.forward.query_stride));
     });
   }
 
@@ -331,7 +360,7 @@ class BackwardTile {
       }
       for (Index column = 0; column < sums.width; column += kTileColumns) {
         for (const float* total : totals) prefetch(address_of(total + column));
-        Tile<FloatUnit, kRows, kTileVectors> tile;
+        Tile<Unit, kRows, kTileVectors> tile;
         add_outer_products<Float32>(tile,
                                     {sums.factors + key * kBackwardStride, kBackwardStride, 1},
                                     {reinterpret_cast<const std::byte*>(sums.rows + column),
@@ -344,7 +373,7 @@ class BackwardTile {
     }
   }
 
-  void add_group(Range rows, KeyTile<FloatUnit>& tile) const {
+  void add_group(Range rows, KeyTile<Unit>& tile) const {
     const Range keys = reach_of(rows, tile);
     if (keys.size() <= 0) return;
     const Part group{at(layout_.weights), at(layout_.d_scores)};
@@ -353,10 +382,16 @@ class BackwardTile {
       add_panel(panel, keys, tile, {group.weights + lane, group.d_scores + lane});
     });
     const BackwardUnit& unit = backward_.unit;
+    Index steps = rows.size();
+    if constexpr (kPairs) {
+      pair_query_lanes<Unit>(group.d_scores, keys.size(), rows.size(), late_scale());
+      pair_query_lanes<Unit>(group.weights, keys.size(), rows.size(), 1);
+      steps = round_up(steps, kTileColumns) / 2;
+    }
     const KeySums both[] = {
-        {group.d_scores, per_row(layout_.query_rows, rows, layout_.dim_stride), rows.size(),
+        {group.d_scores, summed_rows(layout_.query_rows, rows, layout_.dim_stride), steps,
          shape_.dim, layout_.dim_stride, backward_.sums + unit.dk},
-        {group.weights, per_row(layout_.d_out_rows, rows, layout_.value_stride), rows.size(),
+        {group.weights, summed_rows(layout_.d_out_rows, rows, layout_.value_stride), steps,
          shape_.value_dim, layout_.value_stride, backward_.sums + unit.dv}};
     for (const KeySums& sums : both) {
       for_each_height<kTileRows>(keys.size(), [&](auto height, Range part) {

@@ -10,6 +10,8 @@ template <class Visit>
 void for_each_query_tile(const BackwardWork& work, Range rows, Range keys, const Visit& visit) {
   const AttentionShape& shape = work.problem.forward.shape;
   const Index step = work.layout.query_tile;
+  const bool is_paired =
+      is_all_bfloat16(work.problem.forward) && work.problem.d_out.first.dtype == DType::kBFloat16;
   for (Index row = rows.begin; row < rows.end;) {
     // With picked keys, each token is a sequence of its own.
     const Index token = work.picked != nullptr ? row / shape.group : 0;
@@ -20,8 +22,10 @@ void for_each_query_tile(const BackwardWork& work, Range rows, Range keys, const
     Range reach = shape.keys_of_any(sequence, part);
     if (work.picked == nullptr)
       reach = {max_of(reach.begin, keys.begin), min_of(reach.end, keys.end)};
-    if (reach.size() > 0) visit(BackwardTile(work, sequence, first, part, reach));
     row = end;
+    if (reach.size() <= 0) continue;
+    is_paired ? visit(BackwardTile<BFloat16Unit>(work, sequence, first, part, reach))
+              : visit(BackwardTile<FloatUnit>(work, sequence, first, part, reach));
   }
 }
 
@@ -54,16 +58,14 @@ inline void start_backward(const BackwardWork& work) {
     read_span(row_in(work, problem.d_out, row), width,
               [&](Index i, Vec d_out) { products = multiply_add(d_out, load(out + i), products); });
     notes[row] = {sum_lanes(products) - (problem.d_lse ? number(problem.d_lse) : 0), 1};
-    if (BackwardTile::is_huge(number(problem.forward.lse)))
-      huge = {min_of(huge.begin, row), row + 1};
+    if (is_huge(number(problem.forward.lse))) huge = {min_of(huge.begin, row), row + 1};
   }
   for_each_query_tile(work, huge, {0, work.sequence.kv_len},
-                      [](const BackwardTile& tile) { tile.correct_weights(); });
+                      [](const auto& tile) { tile.correct_weights(); });
 }
 
 inline void attention_backward(const BackwardWork& work) {
-  for_each_query_tile(work, work.rows, work.keys,
-                      [](const BackwardTile& tile) { tile.add_gradients(); });
+  for_each_query_tile(work, work.rows, work.keys, [](const auto& tile) { tile.add_gradients(); });
 }
 
 inline void finish_backward(const BackwardWork& work) {

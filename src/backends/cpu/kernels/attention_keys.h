@@ -30,16 +30,20 @@ class KeyTile {
 
   /// For a panel of queries, rows of words that each hold one element of kPack keys.
   float* staged_values() {
-    float* const words = work_.scratch + layout_.values;
-    if (values_staged_) return words;
-    values_staged_ = true;
     if constexpr (Unit::kPack == 2) {
-      if (!work_.task.few_queries) {
-        stage_interleaved(words);
-        return words;
+      if (!work_.task.few_queries && !values_staged_) {
+        stage_interleaved(work_.scratch + layout_.values);
+        values_staged_ = true;
       }
     }
-    stage_rows(v_, words, layout_.value_stride);
+    return staged_value_rows();
+  }
+
+  /// Rows of words, `value_stride` apart. A tile is staged in only one of the two ways.
+  float* staged_value_rows() {
+    float* const words = work_.scratch + layout_.values;
+    if (!values_staged_) stage_rows(v_, words, layout_.value_stride);
+    values_staged_ = true;
     return words;
   }
 
