@@ -64,7 +64,7 @@ def test_each_option(isa, dtype, name):
     dtype=dtypes,
     sizes=caches,
     queries=st.integers(1, 150),
-    keys=st.integers(2, 200),
+    keys=st.integers(4, 200),  # With fewer, the rounding of a 16-bit result can decide.
     dim=st.sampled_from([7, 16, 64, 80]),
     heads=st.sampled_from([(1, 1), (4, 2), (7, 1)]),
     causal=st.booleans(),
