@@ -48,7 +48,8 @@ if(TILEFUSE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/problem/*.cpp src/schedule/*.cpp
-     src/backends/reference/*.cpp src/backends/cpu/*.cpp src/ops/*.cpp)
+     src/backends/reference/*.cpp src/backends/cpu/*.cpp src/ops/*.cpp src/graph/*.cpp
+     src/graph/patterns/*.cpp)
 add_library(tilefuse STATIC ${sources} $<TARGET_OBJECTS:tilefuse_kernels>)
 add_library(tilefuse::tilefuse ALIAS tilefuse)
 target_include_directories(tilefuse PUBLIC include PRIVATE src)

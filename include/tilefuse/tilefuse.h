@@ -5,6 +5,7 @@
 #include "tilefuse/context.h"
 #include "tilefuse/conv.h"
 #include "tilefuse/error.h"
+#include "tilefuse/graph.h"
 #include "tilefuse/kv_cache.h"
 #include "tilefuse/linear.h"
 #include "tilefuse/moe.h"

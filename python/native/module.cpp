@@ -25,5 +25,6 @@ NB_MODULE(_native, module) {
   bind_page_allocator(module);
   bind_layer(module);
   bind_outline(module);
+  bind_graph(module);
   bind_tools(module);
 }

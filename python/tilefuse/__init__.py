@@ -11,6 +11,7 @@ from tilefuse._attention import (
     quantize_kv,
     select_keys,
 )
+from tilefuse._explain import Explanation, explain
 from tilefuse._files.weights import load_weights, save_weights
 from tilefuse._generation.batcher import Batcher, Request, generate
 from tilefuse._moe import grouped_linear, moe, moe_combine, moe_permute, moe_route
@@ -30,6 +31,7 @@ __all__ = [
     "Batcher",
     "CacheFullError",
     "CacheUsage",
+    "Explanation",
     "FallbackWarning",
     "LayerNorm",
     "PagedCache",
@@ -46,6 +48,7 @@ __all__ = [
     "attention_varlen",
     "conv",
     "empty_pool",
+    "explain",
     "ffn",
     "generate",
     "grouped_linear",

@@ -5,6 +5,7 @@
 #include "problem/attention_backward.h"
 #include "problem/conv.h"
 #include "problem/cross_entropy.h"
+#include "problem/elementwise.h"
 #include "problem/linear.h"
 #include "problem/merge.h"
 #include "problem/moe.h"
@@ -46,6 +47,7 @@ class Backend {
   virtual void run(const NormBackwardProblem& problem, const Resources& resources) const = 0;
   virtual void run(const ActivationProblem& problem, const Resources& resources) const = 0;
   virtual void run(const CrossEntropyProblem& problem, const Resources& resources) const = 0;
+  virtual void run(const ElementwiseProblem& problem, const Resources& resources) const = 0;
   virtual void run(const RopeProblem& problem, const Resources& resources) const = 0;
 };
 

@@ -27,6 +27,6 @@ using UniformBackend =
     BackendFor<Solver, AttentionProblem, AttentionBackwardProblem, AppendProblem, QuantizeProblem,
                MergeProblem, SelectionProblem, LinearProblem, FfnProblem, ConvProblem, RouteProblem,
                GroupedProblem, CombineProblem, MoeProblem, NormProblem, NormBackwardProblem,
-               ActivationProblem, CrossEntropyProblem, RopeProblem>;
+               ActivationProblem, CrossEntropyProblem, ElementwiseProblem, RopeProblem>;
 
 }  // namespace tilefuse

@@ -37,6 +37,7 @@ class CpuBackend final : public Backend {
   void run(const NormBackwardProblem& problem, const Resources& resources) const override;
   void run(const ActivationProblem& problem, const Resources& resources) const override;
   void run(const CrossEntropyProblem& problem, const Resources& resources) const override;
+  void run(const ElementwiseProblem& problem, const Resources& resources) const override;
   void run(const RopeProblem& problem, const Resources& resources) const override;
 
  private:

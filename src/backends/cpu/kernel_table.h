@@ -6,6 +6,7 @@
 #include "backends/cpu/integer_table.h"
 #include "problem/activation.h"
 #include "problem/cross_entropy.h"
+#include "problem/elementwise.h"
 #include "problem/merge.h"
 #include "problem/norm.h"
 #include "problem/rope.h"
@@ -132,6 +133,7 @@ struct KernelTable {
   void (*norm_backward)(const NormBackwardWork& work);
   void (*activation)(const ActivationProblem& problem, Range rows);
   void (*cross_entropy)(const CrossEntropyProblem& problem, Range rows);
+  void (*elementwise)(const ElementwiseProblem& problem, Index row, Range columns, float* scratch);
   void (*rope)(const RopeWork& work);
   void (*rope_tables)(const RopeWork& work, Index token, float* tables);
   /// Puts `rows` at `target + row * stride`, padded to whole cache lines: as float32 or, if

@@ -1,6 +1,7 @@
 #include "backends/reference/reference_backend.h"
 
 #include "backends/reference/attention.h"
+#include "backends/reference/elementwise.h"
 #include "backends/reference/moe.h"
 #include "backends/reference/products.h"
 #include "backends/reference/rowwise.h"

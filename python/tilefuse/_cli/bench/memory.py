@@ -1,4 +1,4 @@
-"""The workloads that measure memory. Each gives a number of bytes, or that and a peer's."""
+"""The workloads that measure memory. Each gives bytes, those and a peer's, or a ratio."""
 
 import functools
 import gc
@@ -12,7 +12,7 @@ import torch
 
 import tilefuse
 from tilefuse import _native
-from tilefuse._cli.bench import cases, training
+from tilefuse._cli.bench import cases, compiled, training
 from tilefuse._cli.bench.workloads import Workload
 from tilefuse._cli.models import random_llama
 
@@ -94,3 +94,11 @@ def steady_steps(workload: Workload) -> int:
         on_token=lambda *_: taken.append(_native.pool_allocated_bytes()),
     )
     return taken[-1] - taken[2]
+
+
+def allocations(workload: Workload) -> float:
+    return compiled.allocations_to_eager(workload.sizes[0])
+
+
+def arena(workload: Workload) -> float:
+    return compiled.arena_to_live_set()

@@ -29,6 +29,8 @@ HOPELESS = 3
 def _tolerance(workload: Workload, library: str) -> float:
     if workload.tokens:  # Thirty layers, each rounding to 16 bits, or to 8.
         return 1e-1 if workload.scheme else 5e-2
+    if workload.kind in ("compiled", "passes"):
+        return 1e-5 if workload.dtype == "float32" else 3e-2
     if workload.scheme.endswith("a8") or workload.variant == "int8":
         return 1e-2 if library == "tilefuse" else 4e-2
     if workload.kind in ("fusion", "experts", "attention_gradients"):
@@ -96,6 +98,6 @@ class Race:
             "bytes_per_second": bandwidth,
             "floor": max(workload.flops / flops, workload.bytes / bandwidth),
         }
-        if workload.must_extra_bytes is not None:
+        if workload.must_extra_bytes is not None or workload.must_ratio:
             result |= self._call("tilefuse", worker.memory_of, workload)
         return result

@@ -40,6 +40,12 @@ def judge(workload: Workload, timings: dict[str, Any], isa: str) -> Row:
     elif workload.must_seconds:
         must, reached = f"under {format_seconds(workload.must_seconds)}", format_seconds(ours)
         met = ours < workload.must_seconds
+    elif workload.must_ratio:
+        must, reached = (
+            f"at most {workload.must_ratio}x {workload.rival}",
+            f"{timings['ratio']:.3f}x",
+        )
+        met = timings["ratio"] <= workload.must_ratio
     elif "peak_bytes" in timings:
         must = f"PyTorch's peak, {format_bytes(timings['peer_peak_bytes'])}"
         reached, met = format_bytes(timings["peak_bytes"]), timings["extra_bytes"] <= 0

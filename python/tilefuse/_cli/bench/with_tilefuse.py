@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import tilefuse
+from tilefuse._cli.bench import compiled as hand_written
 from tilefuse._cli.bench import experts as expert_layer
 from tilefuse._cli.bench import fusions, training, whole_models, with_torch
 from tilefuse._cli.bench.cases import (
@@ -180,3 +181,14 @@ def experts(workload: Workload) -> Entries:
     """`optimize` leaves weights as they are, so that is the entry that counts."""
     yield _experts("tilefuse", workload, *expert_layer.weights())
     yield _experts("tilefuse, packed", workload, *map(tilefuse.pack, expert_layer.weights()))
+
+
+def compiled(workload: Workload) -> Entries:
+    prepare = functools.partial(torch.compile, backend="tilefuse")
+    yield hand_written.entry("tilefuse", workload, getattr(torch, workload.dtype), prepare)
+
+
+def passes(workload: Workload) -> Entries:
+    yield hand_written.passes_entry("tilefuse", *workload.sizes)
+    if workload.rival:
+        yield replace(hand_written.passes_entry(workload.rival, 4), work=4 / workload.sizes[0])

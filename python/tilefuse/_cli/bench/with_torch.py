@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch.nn import functional
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from tilefuse._cli import models
+from tilefuse._cli.bench import compiled as hand_written
 from tilefuse._cli.bench import experts as expert_layer
 from tilefuse._cli.bench import fusions, training, whole_models
 from tilefuse._cli.bench.cases import (
@@ -249,3 +251,14 @@ def experts(workload: Workload) -> Entries:
         weights = [weight.to(dtype) for weight in expert_layer.weights()]
         for implementation in ("eager", "grouped_mm"):
             yield _experts(f"{name}, {implementation}", workload, implementation, weights)
+
+
+def compiled(workload: Workload) -> Entries:
+    """Freezing lets Inductor pack the weights, after which it no longer sees them change."""
+    inductor = functools.partial(
+        torch.compile, options={"freezing": True, "compile_threads": 1}, dynamic=False
+    )
+    for name, dtype in dict(_types(workload)).items():
+        yield hand_written.entry(name, workload, dtype, lambda model: model)
+        with torch._inductor.config.patch(freezing=True):
+            yield hand_written.entry(f"{name}, Inductor", workload, dtype, inductor)

@@ -30,6 +30,7 @@ def prepare(library: str, workload: Workload) -> dict[str, dict[str, Any]]:
     """Sets up the library's entries for a workload, and checks their answers."""
     _entries.clear()
     tilefuse.empty_pool()
+    torch.compiler.reset()
     module = importlib.import_module(f"tilefuse._cli.bench.with_{library}")
     found = {}
     for entry in getattr(module, workload.kind, lambda _: ())(workload):
@@ -71,9 +72,12 @@ def ceilings(unit: str) -> tuple[float, float]:
     return parts * flops / arithmetic, _read_buffer.nbytes / min(map(read, (1, 2, 4, 8) * 2))
 
 
-def memory_of(workload: Workload) -> dict[str, int]:
+def memory_of(workload: Workload) -> dict[str, float]:
     _entries.clear()
+    torch.compiler.reset()
     found = getattr(memory, workload.kind)(workload)
+    if workload.must_ratio:
+        return {"ratio": found}
     if isinstance(found, int):
         return {"extra_bytes": found}
     return {"extra_bytes": found[0] - found[1], "peak_bytes": found[0], "peer_peak_bytes": found[1]}

@@ -22,6 +22,9 @@ class Workload:
     rival: str = ""
     must_seconds: float | None = None
     must_extra_bytes: int | None = None
+    must_ratio: float | None = None
+    """At most this times what `rival` names."""
+    model: str = ""
     variant: str = ""
     """Its name in `variants` or `fusions`. Its rival is tilefuse itself, by work a second."""
     scheme: str = ""
@@ -234,6 +237,17 @@ def _step_memory(dtype: str) -> Workload:
     return Workload(name, "training_peak", _STEP.sizes, dtype, must_extra_bytes=0)
 
 
+def _block_flops(tokens: int, width: int, weights: int, causal: bool) -> float:
+    return 2 * tokens * weights + 4 * tokens**2 * width / (2 if causal else 1)
+
+
+_HAND_WRITTEN = {
+    "GPT block": _block_flops(512, 768, 12 * 768**2, True),
+    "Llama block": _block_flops(512, 576, _LAYER_WEIGHTS // 30, True),
+    "ViT": 12 * _block_flops(197, 768, 12 * 768**2, False) + 2 * 768 * (196 * 768 + 1000),
+}
+_PASSES = Workload("graph passes, 32 layers", "passes", (32,), "float32")
+
 WORKLOADS = (
     *(
         _linear(rows, depth, columns, share)
@@ -302,6 +316,19 @@ WORKLOADS = (
     replace(_ENCODER, name=_ENCODER.name.replace("minilm", "minilm w8a8"), scheme="w8a8"),
     _experts(512),
     _experts(1),
+    *(
+        Workload(
+            f"compiled {model}, {dtype}", "compiled", (), dtype, flops, must_multiple=1, model=model
+        )
+        for model, flops in _HAND_WRITTEN.items()
+        for dtype in ("float32", "bfloat16")
+    ),
+    replace(_PASSES, must_seconds=1),
+    replace(
+        _PASSES, name=f"{_PASSES.name}, to 4", variant="linear", must_multiple=0.8, rival="4 layers"
+    ),
+    Workload("graph allocations, 4 layers", "allocations", (4,), must_ratio=0.1, rival="PyTorch's"),
+    Workload("graph arena", "arena", must_ratio=1.2, rival="the largest live set"),
     *map(_converting, ("", "w8a8", "w4a8")),
     Workload("memory of llama, 32 steady steps", "steady_steps", (128, 32), must_extra_bytes=0),
     *map(_step_memory, ("float32", "bfloat16")),

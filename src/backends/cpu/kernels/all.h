@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/attention_backward_steps.h"
 #include "backends/cpu/kernels/attention_merge.h"
 #include "backends/cpu/kernels/cross_entropy.h"
+#include "backends/cpu/kernels/elementwise.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/kv_cache.h"
 #include "backends/cpu/kernels/linear.h"
@@ -35,6 +36,7 @@ constexpr KernelTable make_table() {
       .norm_backward = norm_backward,
       .activation = activation,
       .cross_entropy = cross_entropy,
+      .elementwise = elementwise,
       .rope = rope,
       .rope_tables = make_rope_tables,
       .stage_rows = stage_operand,

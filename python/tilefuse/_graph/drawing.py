@@ -1,0 +1,74 @@
+"""Graphs in Graphviz's language, and as pictures."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+
+_COLORS = {"value": "#ffffff", "torch": "#d9e7ea", "native": "#f8e3e6", "fused": "#eeb1b9"}
+_FORMATS = (".dot", ".svg", ".png", ".pdf")
+_LONGEST_LINE = 120
+
+
+@dataclass
+class Box:
+    keys: list[Hashable]
+    """By which others name it as an operand."""
+    operands: list[Hashable]
+    lines: tuple[str, ...]
+    kind: str
+
+
+def printable(text: str) -> str:
+    """A name may hold a line break, or a terminal's escape code."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _quoted(line: str) -> str:
+    """Graphviz would read backslashes and HTML's entities, even between quotes."""
+    line = printable(line)
+    line = line if len(line) <= _LONGEST_LINE else f"...{line[-_LONGEST_LINE:]}"
+    return line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+
+
+def as_dot(sides: dict[str, list[Box]]) -> str:
+    lines = [
+        "digraph tilefuse {",
+        'node [shape=box style="filled,rounded" fontname=Helvetica fontsize=10]',
+    ]
+    for title, boxes in sides.items():
+        lines.append(f"subgraph cluster_{title} {{ label={title} fontname=Helvetica color=gray")
+        places = {key: place for place, box in enumerate(boxes) for key in box.keys}
+        for place, box in enumerate(boxes):
+            label = "\\n".join(_quoted(line) for line in box.lines if line)
+            lines.append(f'{title}{place} [label="{label}" fillcolor="{_COLORS[box.kind]}"]')
+            sources = dict.fromkeys(places[key] for key in box.operands if key in places)
+            lines += (f"{title}{source} -> {title}{place}" for source in sources)
+        lines.append("}")
+    return "\n".join([*lines, "}", ""])
+
+
+def draw(dot: str, path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
+        raise ValueError(
+            f"draw: path is {str(path)!r}; expected a {', '.join(_FORMATS)} file in a folder that exists"
+        )
+    content = dot.encode()
+    if path.suffix.lower() != ".dot":
+        program = shutil.which("dot")
+        if program is None:
+            raise FileNotFoundError(
+                "draw: found no program 'dot'; install Graphviz, or draw to a .dot file"
+            )
+        done = subprocess.run(
+            [program, f"-T{path.suffix[1:].lower()}"], input=content, capture_output=True
+        )
+        if done.returncode != 0:
+            raise OSError(f"draw: Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
+        content = done.stdout
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        (Path(folder) / path.name).write_bytes(content)
+        os.replace(Path(folder) / path.name, path)
