@@ -71,8 +71,9 @@ class Rewriter {
   std::vector<Refusal> refusals() {
     ir_.order();
     std::vector<Refusal> left;
-    for (const auto& [node, refusal] : refusals_) {
-      if (node->uses > 0 && !node->inlined) left.push_back(refusal);
+    for (auto [node, refusal] : refusals_) {
+      while (node->replacement != nullptr && node->replacement->patterns.empty()) node = node->replacement;
+      if (node->uses > 0 && !node->inlined && node->op != Op::kItem) left.push_back(refusal);
     }
     return left;
   }

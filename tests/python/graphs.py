@@ -67,8 +67,8 @@ def assert_like_eager(actual, function, *inputs, stages=4):
             a == b or n < 2
             for a, b, n in zip(ours.stride(), stock.stride(), ours.shape, strict=True)
         )
-        if ours.dtype in TOLERANCE:
-            assert_close(ours, right, stages)
+        if ours.is_floating_point():
+            assert_close(ours, right, limit=stages * TOLERANCE.get(ours.dtype, 1e-5))
         else:
             assert torch.equal(ours, stock)
 

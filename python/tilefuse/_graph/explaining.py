@@ -1,5 +1,6 @@
 """Running a function through the backend once, and noting what became of each operator."""
 
+import ast
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +16,15 @@ from tilefuse._graph.translation import worker_of
 from tilefuse._torch.library import needs_gradient
 
 _WHOLE_KERNELS = ("input", "constant", "output", "linear", "attention", "norm", "conv")
+_MEMBER = re.compile(r"""\._(?:modules|parameters|buffers)\[((['"])(?:\\.|(?!\2).)*\2)\]""")
 _KINDS = {"placeholder": "input", "get_attr": "constant"}
 
 
 def _plain(source: str) -> str:
     """From `L['self']._modules['norm']._parameters['weight']` to `norm.weight`."""
-    source = re.sub(r"\._(?:modules|parameters|buffers)\[(['\"])(.*?)\1\]", r".\2", source)
-    return re.sub(r"^[LG]\['(\w+)'\]", r"\1", source).removeprefix("self.")
+    source = _MEMBER.sub(lambda found: f".{ast.literal_eval(found[1])}", source)
+    source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
+    return re.sub(r"^(self|fn|args\[0\])\.", "", source)
 
 
 def _source_of(placeholder: Node) -> str:
@@ -92,7 +95,11 @@ class _Graph:
 
     def fused(self) -> dict[str, tuple[str, ...]]:
         steps = (step for call in self.calls for step in call.program.steps())
-        return {self.name_of(name): tuple(patterns) for name, *_, patterns in steps if patterns}
+        return {
+            self.name_of(name): tuple(patterns or [op])
+            for name, op, *_, patterns in steps
+            if patterns or op == "attention"
+        }
 
     def unfused(self) -> dict[str, str]:
         found = {
@@ -104,7 +111,8 @@ class _Graph:
                 if not patterns and op not in _WHOLE_KERNELS:
                     found[self.name_of(name)] = f"{op} runs by itself, as no pattern fits"
             for name, pattern, reason in call.program.refusals():
-                found[self.name_of(name)] = f"not fused as '{pattern}', as {reason}"
+                why = re.sub(r"\.\d+'", "'", reason)
+                found[self.name_of(name)] = f"not fused as '{pattern}', as {why}"
         return found
 
 

@@ -90,7 +90,7 @@ def print_rows(machine: dict[str, Any], rows: list[Row]) -> None:
             for row in rows
             for name, entry in row["contenders"].items()
         ),
-        ("workload", "contender", "best (median)", "error", "packing", "writes"),
+        ("workload", "contender", "best (median)", "error", "preparing", "writes"),
     )
     rates = {
         row["unit"]: row["flops_per_second"]
