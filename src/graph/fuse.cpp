@@ -72,7 +72,8 @@ class Rewriter {
     ir_.order();
     std::vector<Refusal> left;
     for (auto [node, refusal] : refusals_) {
-      while (node->replacement != nullptr && node->replacement->patterns.empty()) node = node->replacement;
+      while (node->replacement != nullptr && node->replacement->patterns.empty())
+        node = node->replacement;
       if (node->uses > 0 && !node->inlined && node->op != Op::kItem) left.push_back(refusal);
     }
     return left;

@@ -18,6 +18,8 @@ constexpr Index kPassBytes = Index{16} << 20;
 constexpr double kMultiplyAddsPerWorker = 100e3;
 constexpr Index kIntegerRows = 132;  // Measured on Ice Lake.
 constexpr Index kWidestTile = 64;
+constexpr Index kModerateRows = 256;  // Both measured on Zen 4.
+constexpr Index kModerateColumns = 128;
 
 WeightFeed choose_feed(const LinearShape& shape, const RegisterTile& tile) {
   if (shape.layout == WeightLayout::kPatches) return WeightFeed::kStaged;
@@ -82,6 +84,9 @@ LinearPlan plan_linear(const LinearShape& shape, const Machine& machine) {
 
   // Half of L2 is for weights; x and the sums pass through the other half.
   plan.staged_columns = fit(min_of(l2_floats / 2 / depth, units * unit), panel);
+  // Nothing fetches a worker's first block ahead, which counts when the rows are not many.
+  if (shape.layout == WeightLayout::kRows && shape.rows <= kModerateRows)
+    plan.staged_columns = min_of(plan.staged_columns, round_up(kModerateColumns, panel));
   plan.block_columns = plan.staged_columns;
   plan.split = contiguous_split(workers, units, ceil_div(kMinClaimColumns, unit));
   if (plan.feed == WeightFeed::kStream) {

@@ -5,9 +5,10 @@ import random
 
 import pytest
 import torch
+from torch.nn import functional as F
+
 from graphs import Watched, fresh_compiler  # noqa: F401
 from support import LAYOUTS, randn
-from torch.nn import functional as F
 
 WIDTH = 6
 
@@ -28,7 +29,9 @@ def through_the_input(x, y, w):
 STEPS = [
     lambda x, y, w: x @ w,
     lambda x, y, w: F.linear(x, w, w[0]),
-    lambda x, y, w: torch.addmm(y.flatten(0, 1), x.flatten(0, 1), w, beta=0.5, alpha=-1).view(x.shape),
+    lambda x, y, w: torch.addmm(y.flatten(0, 1), x.flatten(0, 1), w, beta=0.5, alpha=-1).view(
+        x.shape
+    ),
     lambda x, y, w: torch.add(x, y, alpha=2),
     lambda x, y, w: 1 - x * w[-1],
     lambda x, y, w: x / (y * y + 1),
@@ -59,7 +62,10 @@ STEPS = [
 def test_a_random_program_gives_eagers_results(seed, no_grad):
     choose = random.Random(seed)
     length = choose.randint(2, 12)
-    plan = [(choose.choice(STEPS), -choose.randint(1, min(2, n + 1)), choose.randint(0, n)) for n in range(length)]
+    plan = [
+        (choose.choice(STEPS), -choose.randint(1, min(2, n + 1)), choose.randint(0, n))
+        for n in range(length)
+    ]
     kept = [*choose.sample(range(1, length), min(2, length - 1)), length]
 
     def program(x, w):
@@ -71,6 +77,10 @@ def test_a_random_program_gives_eagers_results(seed, no_grad):
     is_dynamic, layout = choose.random() < 0.3, choose.choice([torch.clone, *LAYOUTS])
     watched = Watched(program, fullgraph=True, dynamic=is_dynamic)
     for tokens in (5, 7)[: 1 + is_dynamic]:
-        x, ours, stock = layout(randn(3, tokens, WIDTH)), randn(WIDTH, WIDTH) / 3, randn(WIDTH, WIDTH) / 3
+        x, ours, stock = (
+            layout(randn(3, tokens, WIDTH)),
+            randn(WIDTH, WIDTH) / 3,
+            randn(WIDTH, WIDTH) / 3,
+        )
         torch.testing.assert_close(watched.run(x, ours), program(x, stock), rtol=2e-4, atol=2e-4)
         assert torch.equal(ours, stock)

@@ -177,6 +177,18 @@ def test_one_graph_gives_the_same_results_and_gradients(name):
         assert_same_bits(gradients_of(compiled, tensors)[:2], gradients_of(function, tensors)[:2])
 
 
+def test_inductor_takes_them_all_in_one_graph(no_grad):
+    torch.compiler.reset()
+    functions = [case(name)[0] for name in CALLS]
+
+    def run_all(operands):
+        return [function(*tensors) for function, tensors in zip(functions, operands, strict=True)]
+
+    compiled = torch.compile(run_all, fullgraph=True, options={"compile_threads": 1})
+    results = (run([case(name)[1] for name in CALLS]) for run in (compiled, run_all))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_autocast_lowers_products_and_attention_alone(name):
     function, tensors = case(name)

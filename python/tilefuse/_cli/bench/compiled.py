@@ -65,7 +65,9 @@ def passes_entry(name: str, layers: int) -> Entry:
 def _allocations(call: Callable[[], object]) -> int:
     """PyTorch's, and those of our pool."""
     before = _native.pool_allocations()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
         call()
     events = profile.profiler.kineto_results.events()
     taken = sum(event.name() == "[memory]" and event.nbytes() > 0 for event in events)
