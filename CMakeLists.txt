@@ -1,8 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
-project(tilefuse LANGUAGES CXX)
+file(STRINGS include/tilefuse/version.h version REGEX "define TILEFUSE_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(tilefuse VERSION ${version} LANGUAGES CXX)
 
 option(TILEFUSE_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(TILEFUSE_PYTHON "Build the Python module" OFF)
+option(TILEFUSE_INSTALL "Build and install the shared library and its package" ${PROJECT_IS_TOP_LEVEL})
 option(TILEFUSE_WERROR "Treat warnings as errors" OFF)
 set(TILEFUSE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
@@ -13,6 +16,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # Contraction is off so that the source alone decides where a product is rounded.
@@ -23,6 +27,9 @@ if(TILEFUSE_SANITIZE)
   add_link_options(-fsanitize=${TILEFUSE_SANITIZE})
 endif()
 
+include(cmake/tilefuse-plugin.cmake)
+set(TILEFUSE_KERNEL_HEADERS ${PROJECT_SOURCE_DIR}/src CACHE INTERNAL "")
+
 # Only these files may use wide instructions; isa.cpp chooses among them at run time.
 add_library(tilefuse_kernels OBJECT)
 function(add_targets flags)
@@ -32,8 +39,8 @@ function(add_targets flags)
 endfunction()
 add_targets("" portable portable_integers)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx512 "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c")
-  add_targets("-mavx2 -mfma -mf16c" avx2 avx2_integers)
+  set(avx512 ${TILEFUSE_FLAGS_avx512})
+  add_targets(${TILEFUSE_FLAGS_avx2} avx2 avx2_integers)
   add_targets(${avx512} avx512 avx512_integers)
   add_targets("${avx512} -mavx512vnni" avx512_vnni_integers)
   add_targets("${avx512} -mavx512vnni -mavx512bf16" avx512_bf16)
@@ -49,14 +56,23 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/problem/*.cpp src/schedule/*.cpp
      src/backends/reference/*.cpp src/backends/cpu/*.cpp src/ops/*.cpp src/graph/*.cpp
-     src/graph/patterns/*.cpp)
+     src/graph/patterns/*.cpp src/registry/*.cpp src/api/plugins.cpp)
 add_library(tilefuse STATIC ${sources} $<TARGET_OBJECTS:tilefuse_kernels>)
 add_library(tilefuse::tilefuse ALIAS tilefuse)
 target_include_directories(tilefuse PUBLIC include PRIVATE src)
 target_compile_features(tilefuse PUBLIC cxx_std_20)
 target_compile_options(tilefuse PRIVATE ${TILEFUSE_FLAGS})
 find_package(Threads REQUIRED)
-target_link_libraries(tilefuse PUBLIC Threads::Threads)
+target_link_libraries(tilefuse PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+include(cmake/dlpack.cmake)
+if(TILEFUSE_DLPACK)
+  target_sources(tilefuse PRIVATE src/api/c_api.cpp src/api/dlpack.cpp)
+  target_include_directories(tilefuse SYSTEM PUBLIC ${TILEFUSE_DLPACK})
+endif()
+if(TILEFUSE_INSTALL)
+  include(cmake/install.cmake)
+endif()
 
 if(TILEFUSE_PYTHON)
   add_subdirectory(python/native)

@@ -5,8 +5,9 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-NATIVE_SOURCES := CMakeLists.txt $(shell find include src python/native -type f)
+NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include src python/native -type f)
 CXX_FILES := $(shell find include src python/native tests/cpp -name '*.h' -o -name '*.cpp')
+EXAMPLE_FILES := $(shell find examples tests/plugins -name '*.c' -o -name '*.cpp' -o -name '*.h')
 CONFIGURE := $(BIN)/cmake -G Ninja --log-level=WARNING -DTILEFUSE_TESTS=ON
 
 .PHONY: setup demo bench test test-cpp test-python test-pretrained sanitize lint format clean
@@ -48,13 +49,13 @@ test-pretrained: setup
 	$(BIN)/pytest tests/pretrained
 
 sanitize: setup
-	$(CONFIGURE) -B build/sanitize -DTILEFUSE_SANITIZE=address,undefined \
+	$(CONFIGURE) -B build/sanitize -DTILEFUSE_SANITIZE=address,undefined -DTILEFUSE_INSTALL=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1
 	$(BIN)/cmake --build build/sanitize -j $(JOBS)
 	$(BIN)/ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
 
 lint: setup
-	clang-format --dry-run --Werror $(CXX_FILES)
+	clang-format --dry-run --Werror $(CXX_FILES) $(EXAMPLE_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -63,7 +64,7 @@ lint: setup
 	  --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument
 
 format: setup
-	clang-format -i $(CXX_FILES)
+	clang-format -i $(CXX_FILES) $(EXAMPLE_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 

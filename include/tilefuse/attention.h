@@ -75,29 +75,31 @@ struct Batching {
 };
 
 /// The shape of `out`, which is q's with v's dim. The operator itself checks the rest.
-Dims attention_shape(const Tensor& q, const Tensor& v);
+TILEFUSE_API Dims attention_shape(const Tensor& q, const Tensor& v);
 
 /// On [batch, heads, tokens, dim] tensors. Query heads are a multiple of key heads, and v may have
 /// its own dim.
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
-               const AttentionOptions& options = {}, const Context& context = {});
+TILEFUSE_API void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                            const AttentionOptions& options = {}, const Context& context = {});
 
 /// On a dense or packed batch. Rows of q that belong to no sequence give zeros.
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Batching& batching,
-               const Tensor& out, const AttentionOptions& options = {},
-               const Context& context = {});
+TILEFUSE_API void attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                            const Batching& batching, const Tensor& out,
+                            const AttentionOptions& options = {}, const Context& context = {});
 
 /// On a paged cache. `fresh` has a key and a value for each token of q. They are written to the
 /// last slots of their sequences first, so `kv_lens` counts them.
-void paged_attention(const Tensor& q, const KeysAndValues& cache,
-                     const std::optional<KeysAndValues>& fresh, const Batching& batching,
-                     const Tensor& out, const AttentionOptions& options = {},
-                     const Context& context = {});
+TILEFUSE_API void paged_attention(const Tensor& q, const KeysAndValues& cache,
+                                  const std::optional<KeysAndValues>& fresh,
+                                  const Batching& batching, const Tensor& out,
+                                  const AttentionOptions& options = {},
+                                  const Context& context = {});
 
 /// The write that paged_attention() does, on its own and for one tensor: `fresh` stands in the
 /// place of q, and `scale` is for an int8 cache.
-void append_to_cache(const Tensor& fresh, const Tensor& cache, const Batching& batching,
-                     const std::optional<Tensor>& scale = {}, const Context& context = {});
+TILEFUSE_API void append_to_cache(const Tensor& fresh, const Tensor& cache,
+                                  const Batching& batching, const std::optional<Tensor>& scale = {},
+                                  const Context& context = {});
 
 /// `out` is [..., dim], and `lse` float32 [...].
 struct AttentionResult {
@@ -106,8 +108,8 @@ struct AttentionResult {
 
 /// From attention over separate sets of keys, attention over them all. `merged` may be one of the
 /// parts. A part whose lse is -inf is ignored.
-void merge_attention(std::span<const AttentionResult> parts, const AttentionResult& merged,
-                     const Context& context = {});
+TILEFUSE_API void merge_attention(std::span<const AttentionResult> parts,
+                                  const AttentionResult& merged, const Context& context = {});
 
 struct SelectOptions {
   bool causal = true;
@@ -117,13 +119,13 @@ struct SelectOptions {
 };
 
 /// The shape of select_keys()'s result.
-Dims selection_shape(const Tensor& q, std::int64_t top_k);
+TILEFUSE_API Dims selection_shape(const Tensor& q, std::int64_t top_k);
 
 /// The indexer of sparse attention. Ranks the keys that each query sees by the sum over its heads
 /// of head_weight * relu(q.k), where k has one head, and writes the positions of the best as int32
 /// `key_indices`: ascending, then -1 if there are too few. Ties go to the lower position.
-void select_keys(const Tensor& q, const Tensor& k, const Batching& batching,
-                 const Tensor& key_indices, const SelectOptions& options = {},
-                 const Context& context = {});
+TILEFUSE_API void select_keys(const Tensor& q, const Tensor& k, const Batching& batching,
+                              const Tensor& key_indices, const SelectOptions& options = {},
+                              const Context& context = {});
 
 }  // namespace tilefuse

@@ -7,10 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "tilefuse/version.h"
+
 namespace tilefuse {
 
 /// Lends threads to an operator. Implement it to run tilefuse on a pool of your own.
-class Executor {
+class TILEFUSE_API Executor {
  public:
   using Work = void (*)(void* state, int worker);
 
@@ -26,20 +28,20 @@ class Executor {
 
 /// The built-in pool. It has TILEFUSE_NUM_THREADS threads, or else one for each CPU that the
 /// affinity mask and the container's quota allow. They start on first use.
-Executor& default_executor();
+TILEFUSE_API Executor& default_executor();
 
 /// A set of kernels. Opaque.
 class Backend;
 
 /// The instruction sets that this CPU can run, of "portable", "avx2", "avx512", "avx512_vnni" and
 /// "avx512_bf16".
-std::vector<std::string> available_isas();
+TILEFUSE_API std::vector<std::string> available_isas();
 
 /// One of available_isas(), or "reference" for plain loops in float64.
-const Backend& find_backend(std::string_view name);
+TILEFUSE_API const Backend& find_backend(std::string_view name);
 
 /// The back end that TILEFUSE_ISA names, or else the fastest.
-const Backend& default_backend();
+TILEFUSE_API const Backend& default_backend();
 
 struct CacheSizes {
   std::int64_t l1 = 0;  ///< Data cache of one core, in bytes.

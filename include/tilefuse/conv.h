@@ -26,11 +26,12 @@ struct ConvOptions {
 };
 
 /// Checks x, weight and the geometry, and returns the shape of `out`.
-Dims conv_shape(const Tensor& x, const Tensor& weight, const ConvOptions& options = {});
+TILEFUSE_API Dims conv_shape(const Tensor& x, const Tensor& weight,
+                             const ConvOptions& options = {});
 
 /// out = activation(batch_norm(conv(x, weight) + bias)), with PyTorch's shapes: x is
 /// [batch, in, length] or [batch, in, height, width], and weight [out, in / groups, ...].
-void conv(const Tensor& x, const Tensor& weight, const Tensor& out, const ConvOptions& options = {},
-          const Context& context = {});
+TILEFUSE_API void conv(const Tensor& x, const Tensor& weight, const Tensor& out,
+                       const ConvOptions& options = {}, const Context& context = {});
 
 }  // namespace tilefuse

@@ -3,16 +3,18 @@
 
 #include <stdexcept>
 
+#include "tilefuse/version.h"
+
 namespace tilefuse {
 
 /// A shape, stride, overlap or option that the operator does not accept.
-class ValueError : public std::invalid_argument {
+class TILEFUSE_API ValueError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
 };
 
 /// An element type that the operator does not accept.
-class TypeError : public std::invalid_argument {
+class TILEFUSE_API TypeError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
 };

@@ -12,35 +12,13 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "tilefuse/context.h"
 #include "tilefuse/tensor.h"
+#include "tilefuse/words.h"
 
 namespace tilefuse {
-
-/// A number or a text: the name of a value, a type, or a size such as "2 * tokens + 1".
-struct Word {
-  // NOLINTBEGIN(google-explicit-constructor)
-  template <class Number>
-  requires std::is_arithmetic_v<Number> Word(Number number) : value(static_cast<double>(number)) {}
-  Word(const char* text) : value(std::string(text)) {}
-  Word(std::string text) : value(std::move(text)) {}
-  // NOLINTEND(google-explicit-constructor)
-
-  std::variant<double, std::string> value;
-};
-
-/// One word, or a list.
-struct Words {
-  Words() = default;
-  Words(std::initializer_list<Word> list) : words(list) {}
-  template <std::convertible_to<Word> One>
-  Words(One one) : words{Word(std::move(one))} {}  // NOLINT(google-explicit-constructor)
-
-  std::vector<Word> words;
-};
 
 inline constexpr std::int64_t kMaxGraphNodes = 1 << 20;
 
@@ -49,12 +27,13 @@ class Graph {
  public:
   using Attributes = std::map<std::string, Words>;
 
-  void input(std::string name, DType dtype, Words shape);
+  TILEFUSE_API void input(std::string name, DType dtype, Words shape);
   /// `value` must live until a Program has been made, which copies what it needs.
-  void constant(std::string name, const Tensor& value);
+  TILEFUSE_API void constant(std::string name, const Tensor& value);
   /// An operand is a name, a number, or "" for an optional one that is not given.
-  void node(std::string name, std::string op, Words operands, Attributes attributes = {});
-  void output(std::string name);
+  TILEFUSE_API void node(std::string name, std::string op, Words operands,
+                         Attributes attributes = {});
+  TILEFUSE_API void output(std::string name);
 
  private:
   friend struct GraphAccess;
@@ -73,9 +52,6 @@ class Graph {
 struct ProgramOptions {
   bool fuse = true;  ///< If not, each node runs on its own, as it was given.
 };
-
-/// The values of symbols. One that is a whole axis of an input need not be given.
-using Lengths = std::map<std::string, std::int64_t>;
 
 /// An "input", a "constant", one call of a kernel, or an "output".
 struct ProgramStep {
@@ -100,20 +76,22 @@ struct MemoryUse {
 /// Cheap to copy, and may run on several threads at once. Errors name the node.
 class Program {
  public:
-  explicit Program(const Graph& graph, const ProgramOptions& options = {},
-                   const Context& context = {});
+  TILEFUSE_API explicit Program(const Graph& graph, const ProgramOptions& options = {},
+                                const Context& context = {});
 
+  /// A length that is a whole axis of an input need not be given.
   /// Dense tensors without data. Inputs and outputs are in the order that the graph got them.
-  std::vector<Tensor> outputs_like(const std::vector<Tensor>& inputs,
-                                   const Lengths& lengths = {}) const;
+  TILEFUSE_API std::vector<Tensor> outputs_like(const std::vector<Tensor>& inputs,
+                                                const Lengths& lengths = {}) const;
 
   /// Tensors may have any strides. An output may overlap nothing.
-  void run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
-           const Lengths& lengths = {}, const Context& context = {}) const;
+  TILEFUSE_API void run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                        const Lengths& lengths = {}, const Context& context = {}) const;
 
-  std::vector<ProgramStep> steps() const;
-  const std::vector<Refusal>& refusals() const;
-  MemoryUse memory_use(const std::vector<Tensor>& inputs, const Lengths& lengths = {}) const;
+  TILEFUSE_API std::vector<ProgramStep> steps() const;
+  TILEFUSE_API const std::vector<Refusal>& refusals() const;
+  TILEFUSE_API MemoryUse memory_use(const std::vector<Tensor>& inputs,
+                                    const Lengths& lengths = {}) const;
 
  private:
   struct State;

@@ -11,7 +11,7 @@ struct KeysAndValues {
 
 /// Writes x, [..., dim], as int8 `out` times float32 `scale` [...], which is each row's largest
 /// magnitude over 127. A row that holds NaN or infinity gets a scale of NaN.
-void quantize_kv(const Tensor& x, const Tensor& out, const Tensor& scale,
-                 const Context& context = {});
+TILEFUSE_API void quantize_kv(const Tensor& x, const Tensor& out, const Tensor& scale,
+                              const Context& context = {});
 
 }  // namespace tilefuse

@@ -15,7 +15,8 @@ namespace tilefuse {
 enum class Activation : std::uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kSwiglu, kGeglu };
 
 /// From "relu", "gelu", "gelu_tanh", "silu", "swiglu" or "geglu". `op` starts the error message.
-Activation parse_activation(std::string_view name, const char* op = "parse_activation");
+TILEFUSE_API Activation parse_activation(std::string_view name,
+                                         const char* op = "parse_activation");
 
 struct LinearOptions {
   std::optional<Tensor> bias = {};  ///< [out]
@@ -29,18 +30,19 @@ struct LinearOptions {
 };
 
 /// Checks x and weight, and returns the shape of `out`.
-Dims linear_shape(const Tensor& x, const Weight& weight, const LinearOptions& options = {});
-Dims linear_shape(std::span<const Tensor> x, const Weight& weight,
-                  const LinearOptions& options = {});
+TILEFUSE_API Dims linear_shape(const Tensor& x, const Weight& weight,
+                               const LinearOptions& options = {});
+TILEFUSE_API Dims linear_shape(std::span<const Tensor> x, const Weight& weight,
+                               const LinearOptions& options = {});
 
 /// out = activation(scale * (norm(x) weight^T + bias) + residual), for x of shape [..., in].
 /// `out` has x's type; the other operands may each have any floating-point type.
-void linear(const Tensor& x, const Weight& weight, const Tensor& out,
-            const LinearOptions& options = {}, const Context& context = {});
+TILEFUSE_API void linear(const Tensor& x, const Weight& weight, const Tensor& out,
+                         const LinearOptions& options = {}, const Context& context = {});
 
 /// The same for tensors joined along their last axis, without building the joined tensor.
-void linear(std::span<const Tensor> x, const Weight& weight, const Tensor& out,
-            const LinearOptions& options = {}, const Context& context = {});
+TILEFUSE_API void linear(std::span<const Tensor> x, const Weight& weight, const Tensor& out,
+                         const LinearOptions& options = {}, const Context& context = {});
 
 struct FfnOptions {
   std::optional<Weight> gate = {};
@@ -53,11 +55,11 @@ struct FfnOptions {
 };
 
 /// Checks x and down, and returns the shape of `out`.
-Dims ffn_shape(const Tensor& x, const Weight& down);
+TILEFUSE_API Dims ffn_shape(const Tensor& x, const Weight& down);
 
 /// out = down(activation(up(x))) + residual or, with a gate,
 /// down(activation(gate(x)) * up(x)) + residual. The hidden values are at least as precise as x.
-void ffn(const Tensor& x, const Weight& up, const Weight& down, const Tensor& out,
-         const FfnOptions& options = {}, const Context& context = {});
+TILEFUSE_API void ffn(const Tensor& x, const Weight& up, const Weight& down, const Tensor& out,
+                      const FfnOptions& options = {}, const Context& context = {});
 
 }  // namespace tilefuse

@@ -29,13 +29,13 @@ struct RouteOptions {
 };
 
 /// The shape of moe_route()'s results.
-Dims route_shape(const Tensor& logits, std::int64_t top_k);
+TILEFUSE_API Dims route_shape(const Tensor& logits, std::int64_t top_k);
 
 /// From logits [..., experts], the best experts of each token, best first, and their weights. Both
 /// results are [..., top_k], and `weights` may have any floating-point type. Ties go to the lower
 /// id. A token with a NaN score gets distinct ids in range, and NaN weights.
-void moe_route(const Tensor& logits, const Tensor& weights, const Tensor& expert_ids,
-               const RouteOptions& options = {}, const Context& context = {});
+TILEFUSE_API void moe_route(const Tensor& logits, const Tensor& weights, const Tensor& expert_ids,
+                            const RouteOptions& options = {}, const Context& context = {});
 
 /// An expert that every token takes: gate_up [2 * hidden, in] and down [out, hidden].
 struct SharedExpert {
@@ -51,14 +51,14 @@ struct MoeOptions {
 };
 
 /// Checks x and down, and returns the shape of `out`.
-Dims moe_shape(const Tensor& x, const Weight& down);
+TILEFUSE_API Dims moe_shape(const Tensor& x, const Weight& down);
 
 /// For x [..., in], the weighted sum of down[e](activation(gate[e](x)) * up[e](x)) over each
 /// token's experts. `expert_ids` and `weights` are [..., top_k]; gate_up is
 /// [experts, 2 * hidden, in], the gate first; down is [experts, out, hidden].
-void moe(const Tensor& x, const Tensor& expert_ids, const Tensor& weights, const Weight& gate_up,
-         const Weight& down, const Tensor& out, const MoeOptions& options = {},
-         const Context& context = {});
+TILEFUSE_API void moe(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
+                      const Weight& gate_up, const Weight& down, const Tensor& out,
+                      const MoeOptions& options = {}, const Context& context = {});
 
 struct Permuted {
   Tensor rows;     ///< [tokens * top_k, in]: by expert, and within one by token.
@@ -67,11 +67,12 @@ struct Permuted {
 };
 
 /// Tensors without data, of the types and shapes that moe_permute() writes.
-Permuted permuted_like(const Tensor& x, const Tensor& expert_ids, std::int64_t experts);
+TILEFUSE_API Permuted permuted_like(const Tensor& x, const Tensor& expert_ids,
+                                    std::int64_t experts);
 
 /// Copies each token of x once for each of its experts.
-void moe_permute(const Tensor& x, const Tensor& expert_ids, const Permuted& out,
-                 const Context& context = {});
+TILEFUSE_API void moe_permute(const Tensor& x, const Tensor& expert_ids, const Permuted& out,
+                              const Context& context = {});
 
 struct GroupedLinearOptions {
   std::optional<Tensor> bias = {};  ///< [groups, out]
@@ -82,18 +83,20 @@ struct GroupedLinearOptions {
 };
 
 /// Checks x and weight, and returns the shape of `out`.
-Dims grouped_linear_shape(const Tensor& x, const Weight& weight,
-                          const GroupedLinearOptions& options = {});
+TILEFUSE_API Dims grouped_linear_shape(const Tensor& x, const Weight& weight,
+                                       const GroupedLinearOptions& options = {});
 
 /// linear() with weight[g] for rows offsets[g] to offsets[g + 1] of x [rows, in].
-void grouped_linear(const Tensor& x, const Weight& weight, const Tensor& offsets, const Tensor& out,
-                    const GroupedLinearOptions& options = {}, const Context& context = {});
+TILEFUSE_API void grouped_linear(const Tensor& x, const Weight& weight, const Tensor& offsets,
+                                 const Tensor& out, const GroupedLinearOptions& options = {},
+                                 const Context& context = {});
 
 /// Checks rows and places, and returns the shape of `out`.
-Dims combine_shape(const Tensor& rows, const Tensor& places);
+TILEFUSE_API Dims combine_shape(const Tensor& rows, const Tensor& places);
 
 /// out[token] = residual[token] + the sum over k of weights[token, k] * rows[places[token, k]]
-void moe_combine(const Tensor& rows, const Tensor& places, const Tensor& weights, const Tensor& out,
-                 const std::optional<Tensor>& residual = {}, const Context& context = {});
+TILEFUSE_API void moe_combine(const Tensor& rows, const Tensor& places, const Tensor& weights,
+                              const Tensor& out, const std::optional<Tensor>& residual = {},
+                              const Context& context = {});
 
 }  // namespace tilefuse

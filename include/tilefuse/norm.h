@@ -31,21 +31,21 @@ struct Norm {
 };
 
 /// out = x / sqrt(mean(x^2) + eps) * weight
-void rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out,
-              const RmsNormOptions& options = {}, const Context& context = {});
+TILEFUSE_API void rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out,
+                           const RmsNormOptions& options = {}, const Context& context = {});
 
 /// out = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias
-void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& out,
-                const LayerNormOptions& options = {}, const Context& context = {});
+TILEFUSE_API void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& out,
+                             const LayerNormOptions& options = {}, const Context& context = {});
 
 /// sum = x + residual, and out = rms_norm of that sum before it is rounded.
-void add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, const Tensor& out,
-                  const Tensor& sum, const RmsNormOptions& options = {},
-                  const Context& context = {});
+TILEFUSE_API void add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
+                               const Tensor& out, const Tensor& sum,
+                               const RmsNormOptions& options = {}, const Context& context = {});
 
 /// sum = dropout(x) + residual, and out = layer_norm of that sum before it is rounded.
-void add_layer_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
-                    const Tensor& out, const Tensor& sum, const LayerNormOptions& options = {},
-                    const Context& context = {});
+TILEFUSE_API void add_layer_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
+                                 const Tensor& out, const Tensor& sum,
+                                 const LayerNormOptions& options = {}, const Context& context = {});
 
 }  // namespace tilefuse

@@ -6,9 +6,11 @@
 #include <stdexcept>
 #include <vector>
 
+#include "tilefuse/version.h"
+
 namespace tilefuse {
 
-class CacheFullError : public std::runtime_error {
+class TILEFUSE_API CacheFullError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
@@ -33,30 +35,30 @@ class PageAllocator {
   /// Never reused, so a freed sequence's is refused.
   using SequenceId = std::int64_t;
 
-  PageAllocator(std::int64_t pages, std::int64_t page_size);
-  PageAllocator(PageAllocator&& other) noexcept;
-  PageAllocator& operator=(PageAllocator&& other) noexcept;
-  ~PageAllocator();
+  TILEFUSE_API PageAllocator(std::int64_t pages, std::int64_t page_size);
+  TILEFUSE_API PageAllocator(PageAllocator&& other) noexcept;
+  TILEFUSE_API PageAllocator& operator=(PageAllocator&& other) noexcept;
+  TILEFUSE_API ~PageAllocator();
 
   /// A new, empty sequence.
-  SequenceId add();
+  TILEFUSE_API SequenceId add();
 
   /// A new sequence that shares the first `length` tokens of `parent`. It takes no page.
-  SequenceId fork(SequenceId parent, std::int64_t length);
+  TILEFUSE_API SequenceId fork(SequenceId parent, std::int64_t length);
 
   /// Makes room for `counts[i]` more tokens in each of `sequences`, or throws CacheFullError. A
   /// sequence that would write to a shared page gets its own: make the copies before writing.
-  [[nodiscard]] std::vector<PageCopy> extend(std::span<const SequenceId> sequences,
-                                             std::span<const std::int64_t> counts);
+  [[nodiscard]] TILEFUSE_API std::vector<PageCopy> extend(std::span<const SequenceId> sequences,
+                                                          std::span<const std::int64_t> counts);
 
   /// Keeps only the first `length` tokens.
-  void truncate(SequenceId sequence, std::int64_t length);
-  void free(SequenceId sequence);
+  TILEFUSE_API void truncate(SequenceId sequence, std::int64_t length);
+  TILEFUSE_API void free(SequenceId sequence);
 
-  std::int64_t length(SequenceId sequence) const;
+  TILEFUSE_API std::int64_t length(SequenceId sequence) const;
   /// Its row of a block table. Valid until the sequence changes.
-  std::span<const std::int32_t> pages(SequenceId sequence) const;
-  CacheUsage usage() const;
+  TILEFUSE_API std::span<const std::int32_t> pages(SequenceId sequence) const;
+  TILEFUSE_API CacheUsage usage() const;
 
  private:
   struct State;

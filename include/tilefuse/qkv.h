@@ -32,12 +32,13 @@ struct QkvShapes {
 
 /// [tokens, heads, dim] for x of shape [tokens, in]; [batch, heads, tokens, dim] for
 /// [batch, tokens, in].
-QkvShapes qkv_shapes(const Tensor& x, const QkvWeights& weights, std::int64_t heads,
-                     std::int64_t kv_heads);
+TILEFUSE_API QkvShapes qkv_shapes(const Tensor& x, const QkvWeights& weights, std::int64_t heads,
+                                  std::int64_t kv_heads);
 
 /// The outputs have x's type and any strides, so k and v may be views of a contiguous cache.
-void qkv(const Tensor& x, const QkvWeights& weights, const Tensor& q, const KeysAndValues& kv,
-         const QkvOptions& options = {}, const Context& context = {});
+TILEFUSE_API void qkv(const Tensor& x, const QkvWeights& weights, const Tensor& q,
+                      const KeysAndValues& kv, const QkvOptions& options = {},
+                      const Context& context = {});
 
 /// A paged cache, as in paged_attention(). The scales are for int8.
 struct PagedStore {
@@ -46,12 +47,12 @@ struct PagedStore {
 };
 
 /// The shape of qkv_to_cache()'s q.
-Dims query_shape(const Tensor& x, const QkvWeights& weights, const PagedStore& cache);
+TILEFUSE_API Dims query_shape(const Tensor& x, const QkvWeights& weights, const PagedStore& cache);
 
 /// For x of shape [tokens, in]. Keys and values go to the last slots of their sequences, so
 /// `kv_lens` counts them, and those slots are the default positions.
-void qkv_to_cache(const Tensor& x, const QkvWeights& weights, const Tensor& q,
-                  const PagedStore& cache, const Batching& batching, const QkvOptions& options = {},
-                  const Context& context = {});
+TILEFUSE_API void qkv_to_cache(const Tensor& x, const QkvWeights& weights, const Tensor& q,
+                               const PagedStore& cache, const Batching& batching,
+                               const QkvOptions& options = {}, const Context& context = {});
 
 }  // namespace tilefuse

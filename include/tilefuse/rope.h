@@ -12,7 +12,8 @@ struct RopeOptions {
 
 /// Rotates pair i of each head of x [tokens, heads, dim] by positions[token] * inv_freq[i], and
 /// copies the elements past 2 * len(inv_freq). Angles are formed in float64. `out` may be x.
-void rope(const Tensor& x, const Tensor& positions, const Tensor& inv_freq, const Tensor& out,
-          const RopeOptions& options = {}, const Context& context = {});
+TILEFUSE_API void rope(const Tensor& x, const Tensor& positions, const Tensor& inv_freq,
+                       const Tensor& out, const RopeOptions& options = {},
+                       const Context& context = {});
 
 }  // namespace tilefuse

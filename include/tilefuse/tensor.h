@@ -6,6 +6,8 @@
 #include <initializer_list>
 #include <span>
 
+#include "tilefuse/version.h"
+
 namespace tilefuse {
 
 enum class DType : std::uint8_t {
@@ -21,10 +23,10 @@ enum class DType : std::uint8_t {
 };
 
 /// PyTorch's name for the type, such as "bfloat16".
-const char* dtype_name(DType dtype);
+TILEFUSE_API const char* dtype_name(DType dtype);
 
 /// Bytes per element.
-int dtype_size(DType dtype);
+TILEFUSE_API int dtype_size(DType dtype);
 
 inline constexpr int kMaxRank = 8;
 
@@ -32,8 +34,8 @@ inline constexpr int kMaxRank = 8;
 class Dims {
  public:
   Dims() = default;
-  Dims(std::initializer_list<std::int64_t> values);
-  explicit Dims(std::span<const std::int64_t> values);
+  TILEFUSE_API Dims(std::initializer_list<std::int64_t> values);
+  TILEFUSE_API explicit Dims(std::span<const std::int64_t> values);
 
   int size() const { return size_; }
   std::int64_t operator[](int axis) const { return values_[axis]; }
@@ -57,10 +59,10 @@ struct Tensor {
   Dims strides;
 
   /// A row-major view. Operators write only through their output arguments.
-  static Tensor dense(const void* data, DType dtype, const Dims& shape);
+  TILEFUSE_API static Tensor dense(const void* data, DType dtype, const Dims& shape);
 
   int rank() const { return shape.size(); }
-  std::int64_t numel() const;
+  TILEFUSE_API std::int64_t numel() const;
 };
 
 }  // namespace tilefuse

@@ -1,4 +1,4 @@
-// The whole public interface.
+// The whole C++ interface for callers. Plug-ins include plugin.h and kernel.h, and C has c_api.h.
 #pragma once
 
 #include "tilefuse/attention.h"
@@ -13,6 +13,7 @@
 #include "tilefuse/page_allocator.h"
 #include "tilefuse/profile.h"
 #include "tilefuse/qkv.h"
+#include "tilefuse/registry.h"
 #include "tilefuse/rope.h"
 #include "tilefuse/tensor.h"
 #include "tilefuse/weight.h"

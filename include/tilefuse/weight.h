@@ -15,8 +15,8 @@ namespace tilefuse {
 enum class Scheme : std::uint8_t { kW8A8, kW8A16, kW4A8, kW4A16 };
 
 /// From "w8a8", "w8a16", "w4a8" or "w4a16". `op` starts the error message.
-Scheme parse_scheme(std::string_view name, const char* op = "parse_scheme");
-const char* scheme_name(Scheme scheme);
+TILEFUSE_API Scheme parse_scheme(std::string_view name, const char* op = "parse_scheme");
+TILEFUSE_API const char* scheme_name(Scheme scheme);
 
 inline constexpr std::int64_t kWholeRow = -1;
 
@@ -40,8 +40,8 @@ class Weight {
   DType dtype() const { return tensor_.dtype; }
   /// True of a quantized weight too.
   bool is_packed() const { return storage_ != nullptr; }
-  std::optional<Quantization> quantization() const;
-  std::int64_t nbytes() const;
+  TILEFUSE_API std::optional<Quantization> quantization() const;
+  TILEFUSE_API std::int64_t nbytes() const;
 
  private:
   friend struct WeightAccess;
@@ -52,7 +52,7 @@ class Weight {
 };
 
 /// A lossless copy of an [out, in] or [experts, out, in] tensor in the order the kernels read it.
-Weight pack(const Tensor& weight, const Context& context = {});
+TILEFUSE_API Weight pack(const Tensor& weight, const Context& context = {});
 
 struct QuantizeOptions {
   /// Default: 128 for 4 bits, and kWholeRow for 8.
@@ -64,11 +64,11 @@ struct QuantizeOptions {
 
 /// Rounds an [out, in] or [experts, out, in] tensor, to the same bits on every CPU. A group that
 /// holds NaN or infinity becomes NaN.
-Weight quantize(const Tensor& weight, Scheme scheme, const QuantizeOptions& options = {},
-                const Context& context = {});
+TILEFUSE_API Weight quantize(const Tensor& weight, Scheme scheme,
+                             const QuantizeOptions& options = {}, const Context& context = {});
 
 /// Writes the weight's values to `out`, which has its shape and, unless it is quantized, its type.
-void dequantize(const Weight& weight, const Tensor& out, const Context& context = {});
+TILEFUSE_API void dequantize(const Weight& weight, const Tensor& out, const Context& context = {});
 
 /// A quantized weight in the form that files hold: value = scale * (code - zero). For several
 /// experts, all but `order` have that axis first.
@@ -81,12 +81,12 @@ struct Codes {
 };
 
 /// The weight of this shape and nominal type that has these codes.
-Weight from_codes(const Codes& codes, const Dims& shape, DType dtype,
-                  const Quantization& quantization, const Context& context = {});
+TILEFUSE_API Weight from_codes(const Codes& codes, const Dims& shape, DType dtype,
+                               const Quantization& quantization, const Context& context = {});
 
 /// Tensors without data, of the types and shapes that to_codes() writes.
-Codes codes_like(const Weight& weight);
+TILEFUSE_API Codes codes_like(const Weight& weight);
 
-void to_codes(const Weight& weight, const Codes& out, const Context& context = {});
+TILEFUSE_API void to_codes(const Weight& weight, const Codes& out, const Context& context = {});
 
 }  // namespace tilefuse

@@ -78,6 +78,9 @@ class Call {
   void run(const Work& work) const {
     Context context = current_context();
     if (is_diverted_) context.backend = &checking_backend();
+    // The dispatcher names the calls that go through it.
+    const ProfilerRange range(
+        framework_.is_torch && !is_below_dispatcher() && !is_diverted_ ? op_ : nullptr);
     const nb::gil_scoped_release released;
     try {
       work(context);

@@ -11,7 +11,7 @@ namespace {
 thread_local bool below_dispatcher = false;
 
 struct Refusal {
-  static constexpr const char* kName = "checking";
+  static constexpr const char* kName = kCheckingBackend;
   [[noreturn]] static void run(const auto& /*problem*/) { throw Diverted(); }
 };
 
@@ -40,6 +40,22 @@ bool is_watched() {
   const auto number = [](const nb::object& value) { return PyLong_AsLong(value.ptr()); };
   return is_true(state.is_tracing()) || number(state.mode_count()) > 0 ||
          is_true(state.has_transforms()) || number(state.forward_ad.attr(state.current_level)) >= 0;
+}
+
+ProfilerRange::ProfilerRange(const char* op) {
+  if (op == nullptr || !is_true(torch().profiler.attr(torch().is_profiling))) return;
+  range_ = torch()
+               .internals.attr("_profiler")
+               .attr("_RecordFunctionFast")(nb::str("tilefuse::{}").format(op));
+  range_.attr("__enter__")();
+}
+
+ProfilerRange::~ProfilerRange() {
+  if (!range_.is_valid()) return;
+  PyObject* const result =
+      PyObject_CallMethod(range_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
+  if (result == nullptr) PyErr_WriteUnraisable(range_.ptr());
+  Py_XDECREF(result);
 }
 
 const Backend& checking_backend() {

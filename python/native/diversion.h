@@ -26,6 +26,8 @@ struct Torch {
   nb::object forward_ad = nb::module_::import_("torch.autograd.forward_ad");
   nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
   nb::object is_neg = module.attr("Tensor").attr("is_neg");
+  nb::object profiler = nb::module_::import_("torch.autograd.profiler");
+  nb::object is_profiling = nb::steal(PyUnicode_InternFromString("_is_profiler_enabled"));
   nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
   nb::object current_level = nb::steal(PyUnicode_InternFromString("_current_level"));
 };
@@ -39,6 +41,19 @@ bool is_below_dispatcher();
 
 /// Whether every operator is being watched, whatever its tensors.
 bool is_watched();
+
+/// While torch.profiler runs, it sees this as a range "tilefuse::op".
+class ProfilerRange {
+ public:
+  /// Null: nothing is noted.
+  explicit ProfilerRange(const char* op);
+  ~ProfilerRange();
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+
+ private:
+  nb::object range_;
+};
 
 /// Throws Diverted in place of any work.
 const Backend& checking_backend();

@@ -6,61 +6,11 @@
 #include <memory>
 #include <unordered_map>
 
+#include "api/dlpack.h"
 #include "core/text.h"
 
 namespace tilefuse::python {
 namespace {
-
-struct TypeCode {
-  DType dtype;
-  DLDataType code;
-};
-
-constexpr TypeCode kTypeCodes[] = {
-    {DType::kFloat32, {kDLFloat, 32, 1}},   {DType::kFloat16, {kDLFloat, 16, 1}},
-    {DType::kBFloat16, {kDLBfloat, 16, 1}}, {DType::kFloat64, {kDLFloat, 64, 1}},
-    {DType::kBool, {kDLBool, 8, 1}},        {DType::kInt32, {kDLInt, 32, 1}},
-    {DType::kInt64, {kDLInt, 64, 1}},       {DType::kInt8, {kDLInt, 8, 1}},
-    {DType::kUInt8, {kDLUInt, 8, 1}}};
-
-DLDataType code_of(DType dtype) {
-  for (const TypeCode& known : kTypeCodes) {
-    if (known.dtype == dtype) return known.code;
-  }
-  return {};
-}
-
-DType dtype_of(const char* op, const char* name, DLDataType code) {
-  for (const TypeCode& known : kTypeCodes) {
-    if (code.code == known.code.code && code.bits == known.code.bits && code.lanes == 1) {
-      return known.dtype;
-    }
-  }
-  const char* kind = "float";
-  if (code.code == kDLInt) kind = "int";
-  if (code.code == kDLUInt) kind = "uint";
-  if (code.code == kDLComplex) kind = "complex";
-  fail<TypeError>(op, name, " is ", kind, int{code.bits},
-                  "; expected float32, float16 or bfloat16 for values, int32 or int64 for "
-                  "indices, int8 for a quantized cache, or bool for a mask");
-}
-
-Tensor view_of(const char* op, const char* name, const DLTensor& source) {
-  if (source.device.device_type != kDLCPU && source.device.device_type != kDLCUDAHost) {
-    fail(op, name, " is not on the CPU (DLPack device type ", int{source.device.device_type},
-         "); expected a CPU tensor");
-  }
-  if (source.ndim > kMaxRank) {
-    fail(op, name, " has ", source.ndim, " axes; at most ", kMaxRank, " are accepted");
-  }
-  const auto rank = static_cast<std::size_t>(source.ndim);
-  const DType dtype = dtype_of(op, name, source.dtype);
-  const Dims shape(std::span<const Index>(source.shape, rank));
-  void* data =
-      source.data != nullptr ? static_cast<char*>(source.data) + source.byte_offset : nullptr;
-  if (source.strides == nullptr) return Tensor::dense(data, dtype, shape);
-  return {data, dtype, shape, Dims(std::span<const Index>(source.strides, rank))};
-}
 
 const DLPackExchangeAPI* exchange_api_of(nb::handle type) {
   const nb::object table = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());

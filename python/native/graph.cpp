@@ -7,7 +7,7 @@
 
 #include "bindings.h"
 #include "call.h"
-#include "core/text.h"
+#include "registry/signature.h"
 
 namespace tilefuse::python {
 namespace {
@@ -25,20 +25,13 @@ Words words_of(handle value) {
   return all;
 }
 
-DType dtype_named(const std::string& name) {
-  for (auto code = std::uint8_t{0}; code <= static_cast<std::uint8_t>(DType::kUInt8); ++code) {
-    if (name == dtype_name(static_cast<DType>(code))) return static_cast<DType>(code);
-  }
-  fail<TypeError>("graph", "an input is ", name, "; expected a type such as float32");
-}
-
 /// An input is (name, dtype, shape), and a node (name, op, operands, attributes).
 void make_program(Program* self, handle inputs, handle nodes,
                   const std::vector<std::string>& outputs, bool fuse) {
   const auto text = [](handle value) { return nb::cast<std::string>(value); };
   Graph graph;
   for (const handle input : inputs)
-    graph.input(text(input[0]), dtype_named(text(input[1])), words_of(input[2]));
+    graph.input(text(input[0]), dtype_named(text(input[1])).value(), words_of(input[2]));
   for (const handle node : nodes) {
     Graph::Attributes attributes;
     for (const auto [name, value] : nb::cast<nb::dict>(node[3]))

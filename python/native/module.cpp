@@ -26,5 +26,6 @@ NB_MODULE(_native, module) {
   bind_layer(module);
   bind_outline(module);
   bind_graph(module);
+  bind_registry(module);
   bind_tools(module);
 }

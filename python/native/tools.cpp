@@ -80,11 +80,9 @@ nb::dict describe_linear(const MachineDescription& description, Index rows, Inde
                           .depth = depth,
                           .layout = packed ? WeightLayout::kPanels : WeightLayout::kRows};
   const LinearPlan plan = plan_linear(bucket_of(shape), machine_from(description));
-  constexpr const char* kFeeds[] = {"streamed", "decoded in registers", "staged in L2"};
   nb::dict facts = describe(balance_of(shape, plan), plan.scratch.floats);
   const bool by_dots = !packed && plan.feed != WeightFeed::kStaged;
-  facts["kernel"] = concat(by_dots ? "dot products" : "outer products", ", weights ",
-                           kFeeds[static_cast<int>(plan.feed)]);
+  facts["kernel"] = kernel_of(shape, plan);
   facts["block_rows"] = plan.block_rows;
   facts["block_columns"] = plan.block_columns;
   facts["depth_piece"] = by_dots ? plan.dot_depth : plan.outer_depth;
@@ -124,6 +122,19 @@ void probe_reads(nb::handle array, Index parts, Index runs) {
   });
 }
 
+nb::list records_of(const Profile& profile) {
+  nb::list records;
+  for (const ProfileRecord& record : profile.records()) {
+    nb::list spans;
+    for (const WorkerSpan& span : record.spans)
+      spans.append(nb::make_tuple(span.worker, span.start, span.seconds));
+    records.append(nb::make_tuple(record.op, record.seconds, record.flops, record.bytes,
+                                  record.start, record.unit, record.plan, record.threads,
+                                  nb::tuple(spans)));
+  }
+  return records;
+}
+
 void override_context(const std::optional<std::string>& backend,
                       const std::optional<std::tuple<Index, Index, Index>>& caches,
                       std::optional<int> threads) {
@@ -138,13 +149,10 @@ void override_context(const std::optional<std::string>& backend,
 }  // namespace
 
 void bind_tools(nb::module_& module) {
-  nb::class_<Profile>(module, "Recorder").def(nb::init<>()).def("records", [](const Profile& self) {
-    std::vector<std::tuple<const char*, double, Index, Index>> records;
-    for (const ProfileRecord& record : self.records()) {
-      records.emplace_back(record.op, record.seconds, record.flops, record.bytes);
-    }
-    return records;
-  });
+  nb::class_<Profile>(module, "Recorder")
+      .def(nb::init<>())
+      .def("count", [](const Profile& self) { return self.records().size(); })
+      .def("records", records_of);
   module.def("available_isas", available_isas);
   module.def("host", host);
   module.def("plan_attention", describe_attention);

@@ -20,6 +20,8 @@ from tilefuse._optimize import FallbackWarning, Report, optimize, report, restor
 from tilefuse._paged_cache import CacheUsage, PagedCache
 from tilefuse._products import BatchNorm, LayerNorm, RmsNorm, conv, ffn, linear, qkv, qkv_to_cache
 from tilefuse._profile import Profile, Record, profile
+from tilefuse._registry import Operator, load_plugin, operators
+from tilefuse._reports.summaries import Summary
 from tilefuse._rowwise import add_layer_norm, add_rms_norm, layer_norm, rms_norm, rope
 from tilefuse._storage import load, save
 from tilefuse._weights import pack, quantize
@@ -34,12 +36,14 @@ __all__ = [
     "Explanation",
     "FallbackWarning",
     "LayerNorm",
+    "Operator",
     "PagedCache",
     "Profile",
     "Record",
     "Report",
     "Request",
     "RmsNorm",
+    "Summary",
     "Weight",
     "add_layer_norm",
     "add_rms_norm",
@@ -55,12 +59,14 @@ __all__ = [
     "layer_norm",
     "linear",
     "load",
+    "load_plugin",
     "load_weights",
     "merge_attention",
     "moe",
     "moe_combine",
     "moe_permute",
     "moe_route",
+    "operators",
     "optimize",
     "pack",
     "paged_attention",

@@ -5,10 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from tilefuse._extras import needs_extra
 from tilefuse._graph import drawing
+from tilefuse._text import on_one_line
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Explanation:
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Writes a .dot file or, with Graphviz installed, a .svg, .png or .pdf."""
-        drawing.draw(self.dot, Path(path))
+        drawing.draw(self.dot, path)
 
     def __str__(self) -> str:
         lines = [
@@ -48,7 +49,7 @@ class Explanation:
             )
             for (name, text), count in alike.items():
                 times = f" (x{count})" if count > 1 else ""
-                lines.append(drawing.printable(f"  {verb:8}{name}{times}: {text}"))
+                lines.append(on_one_line(f"  {verb:8}{name}{times}: {text}"))
         return "\n".join(lines)
 
 
@@ -61,10 +62,11 @@ def explain(
 ) -> Explanation:
     """What `torch.compile(fn, backend="tilefuse")` fuses for these inputs, what not, and why.
 
-    It calls `fn` once, with gradients on or off as they are now, and empties torch.compile's caches.
+    It calls `fn` once, with gradients on or off as they are, and empties torch.compile's caches.
     """
     if not callable(fn):
         raise TypeError(f"explain: fn is a {type(fn).__name__}; expected a function or a module")
-    from tilefuse._graph import explaining
+    with needs_extra("explain"):
+        from tilefuse._graph import explaining
 
     return explaining.explain(fn, example_inputs, example_keywords)

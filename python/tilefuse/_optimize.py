@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tilefuse._extras import needs_extra
 from tilefuse._weights import DEFAULT_GROUP_SIZE, SCHEMES, group_size_for
 
 Model = TypeVar("Model")
@@ -75,7 +76,8 @@ def optimize(
     if not isinstance(keep_padding, bool):
         raise TypeError(f"optimize: keep_padding is {keep_padding!r}; expected True or False")
     is_chosen = group_size != DEFAULT_GROUP_SIZE
-    from tilefuse._hf.model import replace_modules
+    with needs_extra("optimize"):
+        from tilefuse._hf.model import replace_modules
 
     if quantize is not None:
         from tilefuse._hf.quantizing import quantize_modules

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from tilefuse._extras import needs_extra
 from tilefuse._files.access import as_path, read_json
 from tilefuse._optimize import check_scheme, optimize
 
@@ -12,7 +13,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
 
     The files are the same on every CPU, and `load` reads them.
     """
-    from tilefuse._files.model import save_model
+    with needs_extra("save"):
+        from tilefuse._files.model import save_model
 
     save_model(model, as_path("save", "folder", folder), tokenizer)
 
@@ -32,9 +34,10 @@ def load(
         quantize: as in `optimize`. GPTQ and AWQ run as "w4a16" unless this is "w4a8".
         dtype: of the activations and of all that is not quantized; the default is the checkpoint's.
     """
-    import torch
+    with needs_extra("load"):
+        import torch
 
-    from tilefuse._files import checkpoint, model
+        from tilefuse._files import checkpoint, model
 
     check_scheme("load", quantize)
     if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):

@@ -3,6 +3,9 @@
 Otherwise the operators are registered when a call first needs them.
 """
 
-from tilefuse._torch import calls, loss  # noqa: F401
+from tilefuse._extras import needs_extra
+
+with needs_extra("tilefuse.torch_ops"):
+    from tilefuse._torch import calls, custom, loss  # noqa: F401
 
 __all__: list[str] = []

@@ -10,6 +10,8 @@
 #include <new>
 #include <vector>
 
+#include "core/text.h"
+
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
 #else
@@ -125,10 +127,31 @@ class Pool {
   PoolStats stats_;
 };
 
+thread_local const BorrowedScratch::Source* borrowed = nullptr;
+
+std::byte* borrow(const BorrowedScratch::Source& source, Index bytes) {
+  void* const memory = source.take(source.owner, bytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  if (reinterpret_cast<std::uintptr_t>(memory) % kCacheLine == 0)
+    return static_cast<std::byte*>(memory);
+  source.give_back(source.owner, memory, bytes);
+  fail("scratch", "take gave the address ", memory, "; expected a multiple of 64");
+}
+
 }  // namespace
 
-Buffer::Buffer(Index bytes) {
+BorrowedScratch::BorrowedScratch(const Source& source)
+    : outer_(std::exchange(borrowed, source.take != nullptr ? &source : nullptr)) {}
+
+BorrowedScratch::~BorrowedScratch() { borrowed = outer_; }
+
+Buffer::Buffer(Index bytes) : source_(borrowed) {
   if (bytes < 0 || bytes > kLargestRequest) throw std::bad_alloc();
+  if (source_ != nullptr) {
+    capacity_ = round_up(max_of(bytes, 1), kCacheLine);
+    data_ = borrow(*source_, capacity_);
+    return;
+  }
   capacity_ = size_class(max_of(bytes, 1));
   data_ = Pool::instance().take(capacity_);
   if (data_ == nullptr) data_ = allocate(capacity_);
@@ -143,6 +166,10 @@ Buffer::Buffer(Index bytes) {
 
 Buffer::~Buffer() {
   if (data_ == nullptr) return;
+  if (source_ != nullptr) {
+    source_->give_back(source_->owner, data_, capacity_);
+    return;
+  }
   ASAN_POISON_MEMORY_REGION(data_, capacity_);
   Pool::instance().give({data_, capacity_});
 }

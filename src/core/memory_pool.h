@@ -11,6 +11,25 @@ namespace tilefuse {
 /// The pool keeps at most this much freed memory; beyond it, the oldest goes back to the system.
 inline constexpr Index kMaxPooledBytes = Index{256} << 20;
 
+/// While it lives, the Buffers that its thread makes take their memory from elsewhere.
+class BorrowedScratch {
+ public:
+  struct Source {
+    void* (*take)(void* owner, std::size_t bytes) = nullptr;  ///< Null: the pool.
+    void (*give_back)(void* owner, void* memory, std::size_t bytes) = nullptr;
+    void* owner = nullptr;
+  };
+
+  /// `source` outlives those Buffers.
+  explicit BorrowedScratch(const Source& source);
+  ~BorrowedScratch();
+  BorrowedScratch(const BorrowedScratch&) = delete;
+  BorrowedScratch& operator=(const BorrowedScratch&) = delete;
+
+ private:
+  const Source* outer_;
+};
+
 /// Uninitialised memory aligned to a cache line. Returns to the pool when destroyed.
 class Buffer {
  public:
@@ -18,10 +37,13 @@ class Buffer {
   /// Throws std::bad_alloc.
   explicit Buffer(Index bytes);
   Buffer(Buffer&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), capacity_(other.capacity_) {}
+      : data_(std::exchange(other.data_, nullptr)),
+        capacity_(other.capacity_),
+        source_(other.source_) {}
   Buffer& operator=(Buffer&& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(capacity_, other.capacity_);
+    std::swap(source_, other.source_);
     return *this;
   }
   ~Buffer();
@@ -32,6 +54,7 @@ class Buffer {
  private:
   std::byte* data_ = nullptr;
   Index capacity_ = 0;
+  const BorrowedScratch::Source* source_ = nullptr;
 };
 
 struct PoolStats {

@@ -2,8 +2,7 @@
 // late core takes less. The runs depend only on the Split, never on who claims them.
 #pragma once
 
-#include "core/base.h"
-#include "tilefuse/context.h"
+#include "core/profile.h"
 
 namespace tilefuse {
 
@@ -35,6 +34,7 @@ template <class Task>
 void run_tasks(Executor& executor, const Split& split, Index units, const Task& task) {
   if (units == 0) return;
   const auto workers = static_cast<int>(min_of(split.workers, ceil_div(units, split.min_claim)));
+  note_split(executor, units);
   if (workers == 1) return task(Range{0, units}, 0);
 
   struct alignas(kCacheLine) Queue {
@@ -68,7 +68,7 @@ void run_tasks(Executor& executor, const Split& split, Index units, const Task& 
       }
     }
   };
-  executor.run(workers, drain, &shared);
+  run_workers(executor, workers, drain, &shared);
 }
 
 }  // namespace tilefuse

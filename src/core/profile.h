@@ -1,9 +1,8 @@
-// The recording side of tilefuse/profile.h.
+// The recording side of tilefuse/profile.h. Without a Profile, each of these costs one load.
 #pragma once
 
-#include <chrono>
-
 #include "core/base.h"
+#include "tilefuse/context.h"
 #include "tilefuse/profile.h"
 
 namespace tilefuse {
@@ -14,17 +13,47 @@ struct Cost {
 };
 
 bool is_profiling();
-void add_record(const ProfileRecord& record);
 
-/// Runs `call`. Only under a Profile does it read the clock or ask for `cost()`.
+/// The record of the call that this thread is in, or null.
+ProfileRecord* open_record();
+
+class Recording {
+ public:
+  explicit Recording(const char* op);
+  ~Recording();
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+
+  void stop_clock();
+  void finish(const Cost& cost);
+
+ private:
+  ProfileRecord record_;
+  ProfileRecord* outer_;
+};
+
 template <class Call, class CostOf>
 void profiled(const char* op, const Call& call, const CostOf& cost) {
   if (!is_profiling()) return call();
-  const auto start = std::chrono::steady_clock::now();
+  Recording recording(op);
   call();
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  const Cost total = cost();
-  add_record({op, elapsed.count(), total.flops, total.bytes});
+  recording.stop_clock();
+  recording.finish(cost());
 }
+
+/// Adds `describe()` to the open record's plan.
+template <class Describe>
+void note_plan(const char* unit, const Describe& describe) {
+  ProfileRecord* const record = open_record();
+  if (record == nullptr) return;
+  record->unit = unit;
+  record->plan += (record->plan.empty() ? "" : "; ") + describe();
+}
+
+/// For an operator that has no other plan than its units of work.
+void note_split(const Executor& executor, Index units);
+
+/// Executor::run, which also notes when each worker worked.
+void run_workers(Executor& executor, int workers, Executor::Work work, void* state);
 
 }  // namespace tilefuse

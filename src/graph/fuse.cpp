@@ -5,8 +5,7 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "graph/import.h"
-#include "graph/pattern.h"
+#include "graph/custom.h"
 
 namespace tilefuse::graph {
 namespace {
@@ -109,6 +108,7 @@ class Rewriter {
         return false;
       }
       Match match(ir_, node, found.bindings);
+      match.custom = rule.custom;
       result = rule.rewrite(match);
       if (match.reason != nullptr) reason = match.reason;
       if (result != nullptr) credit(rule, found, *result, node);
@@ -152,6 +152,11 @@ std::vector<Refusal> fuse(Ir& ir) {
   static const Pass finishing[] = {{{heads_rules(), add_norm_rules()}, false},
                                    {{prologue_rules()}, false}};
   Rewriter rewriter(ir);
+  if (const auto declared = custom_rules(); !declared.empty()) {
+    Pass pass({tidying_rules()}, true);
+    pass.rules.insert(pass.rules.end(), declared.begin(), declared.end());
+    rewriter.run(pass);
+  }
   for (const Pass& pass : joining) rewriter.run(pass);
   rewriter.run(finishing[0]);
   join_siblings(ir);

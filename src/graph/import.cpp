@@ -54,7 +54,7 @@ class Importer {
   Node* output(const std::string& name) const {
     if (!places_.contains(name)) fail("graph", "the output '", name, "' is no node; expected one");
     Node* const node = made_[places_.at(name)];
-    if (!is_floating(node->dtype) && dtype_size(node->dtype) != 1) {
+    if (!is_graph_type(node->dtype)) {
       fail<TypeError>("graph", "the output '", name, "' is ", node->dtype,
                       "; expected floating point, int8 or bool");
     }
@@ -120,11 +120,11 @@ class Importer {
 
   Node* make_leaf(const Entry& entry, Reading& reading) {
     const Tensor& value = entry.tensor;
-    const bool is_index = value.dtype == DType::kInt64 && entry.op == "input";
-    if (!is_floating(value.dtype) && value.dtype != DType::kInt8 && value.dtype != DType::kBool &&
-        !is_index) {
+    const bool is_index =
+        (value.dtype == DType::kInt32 || value.dtype == DType::kInt64) && entry.op == "input";
+    if (!is_graph_type(value.dtype) && !is_index) {
       reading.fail<TypeError>("it is ", value.dtype, "; expected float32, float16, bfloat16, int8 ",
-                              "or bool, or an input of int64 as a seed");
+                              "or bool, or an input of int32 or int64");
     }
     if (entry.op == "input") return ir_.add({Op::kInput, {}, value.dtype, reading.sizes("shape")});
     Checks("constant").well_formed({"it", value});

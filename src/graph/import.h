@@ -33,7 +33,9 @@ class Reading {
   }
 
   std::size_t count() const { return operands_.size(); }
-  /// Of any type. Operands count from 0.
+  /// Operands count from 0.
+  Node* as_given(std::size_t place);
+  /// Of any type but int32 and int64, which are only for seeds and custom operators.
   Node* any(std::size_t place);
   Node* of_type(std::size_t place, DType dtype);
   Node* floating(std::size_t place);
@@ -44,6 +46,7 @@ class Reading {
   void expect_axes(const Node& operand, int least, int most) const;
 
   bool has(const char* name) const { return attributes_.contains(name); }
+  const Word& word(const char* name);
   /// Without a default, it must be given.
   double real(const char* name, std::optional<double> otherwise = {});
   Index integer(const char* name, Index least, Index most, std::optional<Index> otherwise = {});
@@ -62,7 +65,6 @@ class Reading {
 
  private:
   const std::vector<Word>& words(const char* name);
-  const Word& word(const char* name);
 
   const std::string& op_;
   const std::vector<Node*> operands_;
@@ -75,8 +77,15 @@ inline bool is_floating(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+/// Whether a node may compute it.
+inline bool is_graph_type(DType dtype) {
+  return is_floating(dtype) || dtype == DType::kInt8 || dtype == DType::kBool;
+}
+
 /// Checks the node, and makes it of the passes' operators.
 Node* lower(const std::string& op, Reading& reading);
+
+bool is_graph_operator(const std::string& name);
 
 void import_graph(const Graph& graph, Ir& ir);
 

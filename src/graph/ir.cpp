@@ -8,12 +8,12 @@ namespace tilefuse::graph {
 namespace {
 
 constexpr const char* kNames[] = {
-    "input",    "constant", "number",     "reshape",  "permute", "expand",      "slice",
-    "item",     "cast",     "not",        "add",      "sub",     "mul",         "div",
-    "pow",      "tanh",     "sigmoid",    "round",    "clamp",   "masked_fill", "mean",
-    "variance", "softmax",  "activation", "dropout",  "concat",  "matmul",      "linear",
-    "gated",    "products", "norm",       "add_norm", "rope",    "attention",   "conv"};
-static_assert(std::size(kNames) == static_cast<std::size_t>(Op::kConv) + 1);
+    "input",   "constant",  "number", "reshape",     "permute", "expand",   "slice",   "item",
+    "cast",    "not",       "add",    "sub",         "mul",     "div",      "pow",     "tanh",
+    "sigmoid", "round",     "clamp",  "masked_fill", "mean",    "variance", "softmax", "activation",
+    "dropout", "concat",    "matmul", "linear",      "gated",   "products", "norm",    "add_norm",
+    "rope",    "attention", "conv",   "custom"};
+static_assert(std::size(kNames) == static_cast<std::size_t>(Op::kCustom) + 1);
 
 Node* latest(Node* node) {
   while (node != nullptr && node->replacement != nullptr) node = node->replacement;

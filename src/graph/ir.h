@@ -6,7 +6,9 @@
 #include <deque>
 
 #include "core/memory_pool.h"
-#include "graph/size.h"
+#include "core/size.h"
+#include "registry/signature.h"
+#include "tilefuse/graph.h"
 #include "tilefuse/linear.h"
 
 namespace tilefuse::graph {
@@ -46,7 +48,8 @@ enum class Op : std::uint8_t {
   kAddNorm,   ///< (x, weight, bias, residual, seed) gives the norm and the sum.
   kRope,      ///< (x, cos, sin), with a cosine and a sine for each element.
   kAttention,
-  kConv
+  kConv,
+  kCustom  ///< With several results, it is read through items.
 };
 
 const char* name_of(Op op);
@@ -77,6 +80,9 @@ struct Settings {
   EmptyRows empty_rows = EmptyRows::kNan;
   bool centered = false, causal = false, interleaved = false;
   bool in_heads = false;  ///< A linear's result is [batch, heads, tokens, dim].
+  const RegisteredOperator* custom = nullptr;
+  std::vector<Word> attributes = {};  ///< A custom operator's, in the order of its definition.
+  std::vector<TensorType> results = {};
 
   bool operator==(const Settings& other) const = default;
 };
@@ -104,6 +110,9 @@ struct Node {
   Node* at(std::size_t slot) const;
   /// Counts from the end if negative.
   const Size& size(int axis) const { return shape[axis < 0 ? axis + shape.size() : axis]; }
+  bool has_items() const {
+    return op == Op::kProducts || op == Op::kAddNorm || settings.results.size() > 1;
+  }
   int axes() const { return static_cast<int>(shape.size()); }
 };
 

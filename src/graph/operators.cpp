@@ -3,7 +3,7 @@
 #include <cmath>
 #include <functional>
 
-#include "graph/import.h"
+#include "graph/custom.h"
 #include "ops/checks.h"
 #include "tilefuse/conv.h"
 
@@ -96,7 +96,6 @@ Definition activation(Activation kind) {
 
 Node* cast(Reading& node) {
   Node* const x = node.any(0);
-  if (x->dtype == DType::kInt64) node.floating(0);
   const DType dtype = node.dtype({});
   return dtype == x->dtype ? x : node.ir.elementwise(Op::kCast, {x}, dtype);
 }
@@ -334,10 +333,17 @@ const std::map<std::string, Definition>& definitions() {
 Node* lower(const std::string& op, Reading& reading) {
   if (const auto found = definitions().find(op); found != definitions().end())
     return found->second(reading);
+  const RegisteredOperator* const custom = operator_or_null(op);
+  if (custom != nullptr && custom->built_in == nullptr) return lower_custom(*custom, reading);
   std::string known;
   for (const auto& definition : definitions())
     known += (known.empty() ? "" : ", ") + definition.first;
-  throw ValueError(concat("the operator is '", op, "'; expected one of ", known));
+  throw ValueError(
+      concat("the operator is '", op, "'; expected one of ", known, ", or a custom one"));
+}
+
+bool is_graph_operator(const std::string& name) {
+  return definitions().contains(name) || name == "input" || name == "constant" || name == "output";
 }
 
 }  // namespace tilefuse::graph

@@ -9,22 +9,31 @@ namespace {
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : rest_(text) {}
+  Parser(std::string_view text, const Pattern::Names& names) : rest_(text), names_(names) {}
+
+  Pattern whole() {
+    Pattern found = pattern();
+    take(' ');
+    if (!rest_.empty()) malformed(rest_);
+    return found;
+  }
 
   Pattern pattern() {
     if (take('#')) return {Pattern::Kind::kNumber, word()};
     std::string_view name = word();
-    if (std::isalpha(name[0]) == 0) return {Pattern::Kind::kLiteral, {}, number(name)};
+    if (std::isalpha(static_cast<unsigned char>(name[0])) == 0)
+      return {Pattern::Kind::kLiteral, {}, number(name)};
     Pattern node{Pattern::Kind::kNode};
     if (take(':')) node.name = std::exchange(name, word());
-    if (rest_.empty() || rest_[0] == ',' || rest_[0] == ')') return {Pattern::Kind::kValue, name};
-    node.ops.push_back(op_named(name));
-    while (take('|')) node.ops.push_back(op_named(word()));
+    if (node.name.empty() && (rest_.empty() || rest_[0] == ',' || rest_[0] == ')'))
+      return {Pattern::Kind::kValue, name};
+    node.ops.push_back(names_(node.spelling = name));
+    while (take('|')) node.ops.push_back(names_(word()));
     node.is_optional = take('?');
     node.may_be_shared = take('*');
-    take('(');
+    if (!take('(')) malformed(rest_);
     while (!take(')')) {
-      take(',');
+      if (!node.operands.empty() && !take(',')) malformed(rest_);
       node.operands.push_back(pattern());
     }
     const bool is_free =
@@ -38,10 +47,15 @@ class Parser {
     return pattern.kind != Pattern::Kind::kNode || pattern.may_be_shared;
   }
 
+  [[noreturn]] static void malformed(std::string_view place) {
+    throw ValueError("is malformed at '" + std::string(place) +
+                     "'; expected one such as pow(relu(x), 2)");
+  }
+
   /// Not by the locale.
   static double number(std::string_view text) {
     double value = 0;
-    std::from_chars(text.begin(), text.end(), value);
+    if (std::from_chars(text.begin(), text.end(), value).ptr != text.end()) malformed(text);
     return value;
   }
 
@@ -55,12 +69,13 @@ class Parser {
   std::string_view word() {
     take(' ');
     const std::string_view found = rest_.substr(0, rest_.find_first_of(" ,:|?*()"));
-    if (found.empty()) throw std::logic_error("a pattern is malformed at " + std::string(rest_));
+    if (found.empty()) malformed(rest_);
     rest_.remove_prefix(found.size());
     return found;
   }
 
   std::string_view rest_;
+  const Pattern::Names& names_;
 };
 
 using Then = std::function<bool()>;
@@ -74,7 +89,10 @@ class Matcher {
     const bool is_number = node->op == Op::kNumber;
     switch (pattern.kind) {
       case Pattern::Kind::kLiteral:  // As float32 sees it, within a digit.
-        return is_number && std::fabs(node->settings.number / pattern.literal - 1) < 2e-7 && then();
+        return is_number &&
+               std::fabs(node->settings.number - pattern.literal) <=
+                   2e-7 * std::fabs(pattern.literal) &&
+               then();
       case Pattern::Kind::kNumber: return is_number && bind(pattern.name, node, then);
       case Pattern::Kind::kValue: return bind(pattern.name, node, then);
       default:
@@ -97,6 +115,13 @@ class Matcher {
 
   bool match_node(const Pattern& pattern, Node& node, const Then& then) {
     if (node.inlined || std::ranges::count(pattern.ops, node.op) == 0) return false;
+    if (pattern.activation != Activation::kNone && pattern.activation != node.settings.activation)
+      return false;
+    if (pattern.custom != node.settings.custom) return false;
+    for (std::size_t i = pattern.operands.size();
+         pattern.custom != nullptr && i < node.inputs.size(); ++i) {
+      if (node.at(i) != nullptr) return false;
+    }
     const bool commutes = node.op == Op::kAdd || node.op == Op::kMul;
     found.nodes.emplace_back(&node, pattern.may_be_shared);
     const bool matches = bind(pattern.name, &node, [&] {
@@ -117,7 +142,9 @@ class Matcher {
 
 }  // namespace
 
-Pattern Pattern::parse(std::string_view text) { return Parser(text).pattern(); }
+Pattern Pattern::parse(std::string_view text, const Names& names) {
+  return Parser(text, names).whole();
+}
 
 const Node* Found::shared_node() const {
   for (const auto& [inner, may_be_shared] : std::span(nodes).subspan(1)) {

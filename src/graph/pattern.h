@@ -17,9 +17,14 @@ struct Pattern {
   std::vector<Pattern> operands = {};
   bool is_optional = false;
   bool may_be_shared = false;
+  std::string_view spelling = {};  ///< Of the first operator.
+  /// If set, the node must have these settings.
+  Activation activation = Activation::kNone;
+  const RegisteredOperator* custom = nullptr;
 
-  /// `text` outlives the pattern.
-  static Pattern parse(std::string_view text);
+  using Names = std::function<Op(std::string_view name)>;
+  /// `text` outlives the pattern. Throws ValueError.
+  static Pattern parse(std::string_view text, const Names& names = op_named);
 };
 
 struct Found {

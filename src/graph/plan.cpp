@@ -26,6 +26,15 @@ bool is_same(const Place& a, const Place& b) {
   return same;
 }
 
+std::vector<TensorType> types_of_results(const Node& node) {
+  if (node.op == Op::kCustom) return node.settings.results;
+  if (node.op == Op::kAddNorm) return {2, {node.at(kX)->dtype, node.shape}};
+  std::vector<TensorType> types;
+  for (std::size_t i = 1; i < node.inputs.size(); ++i)
+    types.push_back({node.at(i)->dtype, node.at(i)->shape});
+  return types;
+}
+
 class Planner {
  public:
   Planner(const Ir& ir, const std::vector<Node*>& order, const std::vector<Tensor>& given,
@@ -132,16 +141,16 @@ class Planner {
   }
 
   std::vector<Place> results_for(const Node& node) {
-    if (node.op != Op::kProducts && node.op != Op::kAddNorm)
-      return {place_of(node) = memory_for(node)};
+    if (!node.has_items()) return {place_of(node) = memory_for(node)};
     std::vector<Place> results;
-    for (Index i = 0; i < (node.op == Op::kAddNorm ? 2 : std::ssize(node.inputs) - 1); ++i) {
-      const std::vector<const Node*>& items = items_[node.position];
-      const auto item =
-          std::ranges::find(items, i, [](const Node* one) { return one->settings.axis; });
-      const Node& unused_is_like = *node.at(node.op == Op::kAddNorm ? 0 : i + 1);
-      results.push_back(item != items.end() ? place_of(**item) = memory_for(**item)
-                                            : in_arena(dense_like(unused_is_like, lengths_)));
+    const std::vector<const Node*>& items = items_[node.position];
+    for (const auto& [dtype, shape] : types_of_results(node)) {
+      const auto item = std::ranges::find(items, std::ssize(results),
+                                          [](const Node* one) { return one->settings.axis; });
+      results.push_back(
+          item != items.end()
+              ? place_of(**item) = memory_for(**item)
+              : in_arena(dense_like({.op = node.op, .dtype = dtype, .shape = shape}, lengths_)));
     }
     return results;
   }

@@ -19,7 +19,7 @@ constexpr std::size_t kKeptPlans = 8;
 void check_like(const Checks& checks, const Node& node, const Tensor& tensor,
                 const Lengths& lengths) {
   checks.dtype({"it", tensor}, node.dtype);
-  const Dims expected = graph::values_of(node.shape, lengths);
+  const Dims expected = values_of(node.shape, lengths);
   if (tensor.shape != expected)
     checks.fail("it has shape ", tensor.shape, "; expected ", expected, ", which is ", node.shape);
 }
@@ -174,7 +174,8 @@ std::vector<ProgramStep> Program::steps() const {
   };
   for (const Node* node : state_->order) {
     if (node->inlined || node->op == Op::kNumber || &worker_behind(*node) != node) continue;
-    ProgramStep step = described(*node, name_of(node->op));
+    ProgramStep step = described(
+        *node, node->op == Op::kCustom ? node->settings.custom->name() : name_of(node->op));
     for_each_read(*node, [&](const Node& value) { note(value, step); });
     add_patterns(*node, step.patterns);
     places[node] = steps.size();

@@ -5,20 +5,26 @@
 namespace tilefuse::graph {
 
 Node* Reading::any(std::size_t place) {
+  Node* const operand = as_given(place);
+  return operand->dtype == DType::kInt32 || operand->dtype == DType::kInt64 ? floating(place)
+                                                                            : operand;
+}
+
+Node* Reading::as_given(std::size_t place) {
   if (!has(place)) fail("operand ", place, " is missing; expected a name or a number");
   operands_read_ = std::max(operands_read_, place + 1);
   return operands_[place];
 }
 
 Node* Reading::of_type(std::size_t place, DType dtype) {
-  Node* const operand = any(place);
+  Node* const operand = as_given(place);
   if (operand->dtype != dtype)
     fail<TypeError>("'", operand->name, "' is ", operand->dtype, "; expected ", dtype);
   return operand;
 }
 
 Node* Reading::floating(std::size_t place) {
-  Node* const operand = any(place);
+  Node* const operand = as_given(place);
   if (!is_floating(operand->dtype)) {
     fail<TypeError>("'", operand->name, "' is ", operand->dtype,
                     "; expected float32, float16 or bfloat16");

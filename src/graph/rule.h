@@ -49,6 +49,7 @@ class Match {
   Ir& ir;
   Node& root;
   const char* reason = nullptr;
+  const RegisteredOperator* custom = nullptr;  ///< The rule's.
 
  private:
   const Bindings& bindings_;
@@ -59,6 +60,7 @@ struct Rule {
   const char* pattern;
   /// Returns what replaces the root, the root itself if that was changed in place, or null.
   Node* (*rewrite)(Match& match);
+  const RegisteredOperator* custom = nullptr;  ///< That declared it.
 };
 
 using Rules = std::vector<Rule>;

@@ -3,9 +3,10 @@
 #include <cmath>
 
 #include "core/scalar.h"
-#include "graph/import.h"
+#include "graph/custom.h"
 #include "graph/strides.h"
 #include "ops/checks.h"
+#include "registry/custom.h"
 #include "tilefuse/attention.h"
 #include "tilefuse/conv.h"
 
@@ -196,6 +197,21 @@ void run_conv(const Frame& frame, const Node& node, const Tensor& out) {
   conv(frame.at(node.at(kX)), frame.at(node.at(kWeight)), out, options, frame.context);
 }
 
+void run_custom_step(const Frame& frame, const Step& step) {
+  const Node& node = *step.node;
+  const OperatorDefinition& definition = node.settings.custom->definition;
+  std::vector<NamedValue> arguments = attributes_of(node.settings);
+  std::deque<Tensor> tensors;
+  for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+    if (node.at(i) != nullptr)
+      arguments.emplace_back(definition.inputs[i].name, tensors.emplace_back(frame.at(node.at(i))));
+  }
+  for (std::size_t i = 0; i < step.results.size(); ++i)
+    arguments.emplace_back(definition.outputs[i].name,
+                           tensors.emplace_back(frame.at(step.results[i])));
+  run_custom(*node.settings.custom, arguments, frame.context);
+}
+
 void run_step(const Frame& frame, const Step& step) {
   const Node& node = *step.node;
   const Tensor out = frame.at(step.results[0]);
@@ -213,6 +229,7 @@ void run_step(const Frame& frame, const Step& step) {
     case Op::kRope: return run_rope(frame, node, out);
     case Op::kAttention: return run_attention(frame, node, out);
     case Op::kConv: return run_conv(frame, node, out);
+    case Op::kCustom: return run_custom_step(frame, step);
     default: return run_elementwise(frame, node, out);
   }
 }

@@ -21,6 +21,9 @@ struct Resources {
   CacheSizes caches;
 };
 
+/// The name of a back end that is to do no work, for a call that is only being checked.
+inline constexpr const char* kCheckingBackend = "checking";
+
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -49,6 +49,13 @@ LinearShape bucket_of(LinearShape shape) {
   return shape;
 }
 
+std::string kernel_of(const LinearShape& shape, const LinearPlan& plan) {
+  constexpr const char* kFeeds[] = {"streamed", "decoded in registers", "staged in L2"};
+  const bool by_dots = shape.layout == WeightLayout::kRows && plan.feed != WeightFeed::kStaged;
+  return std::string(by_dots ? "dot" : "outer") + " products, weights " +
+         kFeeds[static_cast<int>(plan.feed)];
+}
+
 Index rows_per_pass(Index rows, Index width) {
   const Index limit = kPassBytes / kFloatBytes / padded_stride(width);
   return even_piece(rows, max_of(limit, kMaxBlockRows), 1);

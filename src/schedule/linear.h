@@ -48,6 +48,9 @@ struct LinearPlan {
 LinearShape bucket_of(LinearShape shape);
 LinearPlan plan_linear(const LinearShape& shape, const Machine& machine);
 
+/// Such as "outer products, weights staged in L2".
+std::string kernel_of(const LinearShape& shape, const LinearPlan& plan);
+
 /// How many rows of `width` floats to hold at once: this bounds scratch however many rows come.
 Index rows_per_pass(Index rows, Index width);
 

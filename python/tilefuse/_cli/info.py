@@ -9,7 +9,8 @@ from typing import Any
 
 import tilefuse
 from tilefuse import _native
-from tilefuse._cli.output import format_bytes, print_json, print_table
+from tilefuse._cli.output import print_json, print_table
+from tilefuse._text import format_bytes
 
 
 def cpu_name() -> str:
@@ -47,10 +48,15 @@ def describe(machine: dict[str, Any]) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--prefix", action="store_true", help="print only the folder of the C and C++ package"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.prefix:
+        prefix = str(Path(_native.__file__).parent)
+        return print_json(prefix) if args.json else print(prefix)
     found = facts()
     if args.json:
         return print_json(found)

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Sequence
 
 import tilefuse
-from tilefuse._cli import compare, generate, info, plan, quantize
+from tilefuse._cli import check, compare, generate, info, plan, quantize
 from tilefuse._cli.bench import command as bench
 from tilefuse._cli.output import printable
+from tilefuse._extras import advice_for
 
 _COMMANDS = {
     "compare": compare,
@@ -16,9 +17,9 @@ _COMMANDS = {
     "quantize": quantize,
     "bench": bench,
     "plan": plan,
+    "check": check,
     "info": info,
 }
-_EXTRA_OF = {"torch": "hf", "transformers": "hf", "matplotlib": "bench"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,9 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Nothing more to flush.
         return 141
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRA_OF:
+        if (message := advice_for(error)) is None:
             raise
-        message = f"needs {error.name}: pip install 'tilefuse[{_EXTRA_OF[error.name]}]'"
     except MemoryError:
         message = "out of memory"
     except (OSError, ValueError) as error:

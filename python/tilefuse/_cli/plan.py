@@ -5,7 +5,8 @@ from typing import Any
 
 from tilefuse import _native
 from tilefuse._cli.arguments import DTYPE_BYTES, byte_size, whole_number
-from tilefuse._cli.output import format_bytes, print_json, print_table
+from tilefuse._cli.output import print_json, print_table
+from tilefuse._text import format_bytes
 
 # The balance is found by playing the plan through, task by task.
 MAX_ROWS = 1 << 26

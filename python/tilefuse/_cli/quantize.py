@@ -9,8 +9,9 @@ from typing import Any
 import tilefuse
 from tilefuse._cli import info
 from tilefuse._cli.arguments import DTYPE_BYTES, add_threads, read_text, whole_number
-from tilefuse._cli.output import format_bytes, print_json, print_table, progress_bar, remark
+from tilefuse._cli.output import print_json, print_table, progress_bar, remark
 from tilefuse._files.access import check_new_folder
+from tilefuse._text import format_bytes
 from tilefuse._weights import DEFAULT_GROUP_SIZE, SCHEMES
 
 WINDOW = 512

@@ -19,6 +19,16 @@ def as_path(op: str, name: str, path: object) -> Path:
     return Path(path).expanduser()
 
 
+def output_file(op: str, given: object, suffixes: tuple[str, ...]) -> Path:
+    path = as_path(op, "path", given)
+    if path.suffix.lower() not in suffixes or not path.parent.is_dir() or path.is_dir():
+        kinds = ", ".join(suffixes)
+        raise ValueError(
+            f"{op}: path is {str(path)!r}; expected a {kinds} file in a folder that exists"
+        )
+    return path
+
+
 def parse_object(text: str | bytes, source: object) -> dict[str, Any]:
     try:
         value = json.loads(text)

@@ -1,12 +1,12 @@
 """Graphs in Graphviz's language, and as pictures."""
 
-import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
+
+from tilefuse._files.access import in_place_of, output_file
+from tilefuse._text import on_one_line
 
 _COLORS = {"value": "#ffffff", "torch": "#d9e7ea", "native": "#f8e3e6", "fused": "#eeb1b9"}
 _FORMATS = (".dot", ".svg", ".png", ".pdf")
@@ -22,14 +22,9 @@ class Box:
     kind: str
 
 
-def printable(text: str) -> str:
-    """A name may hold a line break, or a terminal's escape code."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def _quoted(line: str) -> str:
     """Graphviz would read backslashes and HTML's entities, even between quotes."""
-    line = printable(line)
+    line = on_one_line(line)
     line = line if len(line) <= _LONGEST_LINE else f"...{line[-_LONGEST_LINE:]}"
     return line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
@@ -51,11 +46,8 @@ def as_dot(sides: dict[str, list[Box]]) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def draw(dot: str, path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
-        raise ValueError(
-            f"draw: path is {str(path)!r}; expected a {', '.join(_FORMATS)} file in a folder that exists"
-        )
+def draw(dot: str, given: object) -> None:
+    path = output_file("draw", given, _FORMATS)
     content = dot.encode()
     if path.suffix.lower() != ".dot":
         program = shutil.which("dot")
@@ -69,6 +61,5 @@ def draw(dot: str, path: Path) -> None:
         if done.returncode != 0:
             raise OSError(f"draw: Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
         content = done.stdout
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        (Path(folder) / path.name).write_bytes(content)
-        os.replace(Path(folder) / path.name, path)
+    with in_place_of(path) as draft:
+        draft.write_bytes(content)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from tilefuse._graph.backend import compile_aten, lower
 from tilefuse._graph.drawing import Box, as_dot
 from tilefuse._graph.programs import NativeCall
 from tilefuse._graph.translation import worker_of
+from tilefuse._torch import custom
 from tilefuse._torch.library import needs_gradient
 
 _WHOLE_KERNELS = ("input", "constant", "output", "linear", "attention", "norm", "conv")
@@ -51,12 +52,12 @@ class _Graph:
         node = self.nodes[native_name.partition(".")[0]]
         index = getattr(node.meta.get("desc"), "idx", None)
         if node.op == "placeholder" and index is not None:
-            return self._inputs[index]
+            return self._inputs[int(index)]
         modules = [path for path, _ in worker_of(node).meta.get("nn_module_stack", {}).values()]
         name = f"{_plain(modules[-1])}: {node.name}" if modules else node.name
-        return f"{name} (graph {self._number})" if self._number > 1 else str(name)
+        return f"{name} (graph {self._number})" if self._number > 1 else f"{name}"
 
-    def _key(self, name: str) -> tuple[int, str]:
+    def _key(self, name: str) -> Hashable:
         return self._number, self.translation.base_of(self.nodes[name]).name
 
     def _box(self, node: Node) -> Box:
@@ -98,7 +99,7 @@ class _Graph:
         return {
             self.name_of(name): tuple(patterns or [op])
             for name, op, *_, patterns in steps
-            if patterns or op == "attention"
+            if patterns or op == "attention" or op in custom.DEFINED
         }
 
     def unfused(self) -> dict[str, str]:
@@ -108,7 +109,7 @@ class _Graph:
         }
         for call in self.calls:
             for name, op, *_, patterns in call.program.steps():
-                if not patterns and op not in _WHOLE_KERNELS:
+                if not patterns and op not in (*_WHOLE_KERNELS, *custom.DEFINED):
                     found[self.name_of(name)] = f"{op} runs by itself, as no pattern fits"
             for name, pattern, reason in call.program.refusals():
                 why = re.sub(r"\.\d+'", "'", reason)

@@ -15,7 +15,9 @@ from tilefuse._graph.writer import axis_order
 class NativeCall(torch.nn.Module):
     """Takes a list of tensors, and the values of the symbols. Weights are read where they lie."""
 
-    def __init__(self, description: tuple[Any, ...], orders: list[list[int]], lengths: Any) -> None:
+    def __init__(
+        self, description: tuple[Any, Any, list[str]], orders: list[list[int]], lengths: Any
+    ) -> None:
         super().__init__()
         self.description, self.orders, self.lengths = description, orders, lengths
         self.program = _native.Program(*description, True)

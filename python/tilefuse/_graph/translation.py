@@ -11,6 +11,9 @@ from tilefuse._graph.operators import FIRST_RESULTS, OPERATORS
 from tilefuse._graph.sizes import DeclinedError, Sizes
 from tilefuse._graph.views import PARTS, VIEWS
 from tilefuse._graph.writer import Writer, axis_order
+from tilefuse._torch import custom
+
+_INDICES = {torch.int32: "int32", torch.int64: "int64"}
 
 
 def arguments_of(node: Node) -> list[Any]:
@@ -24,8 +27,23 @@ def worker_of(node: Node) -> Node:
     return node.args[0] if node.target is operator.getitem else node
 
 
+def _write_custom(node: Node, worker: Node, sizes: Sizes) -> Writer:
+    op = custom.DEFINED[worker.target._opname]
+    writer, count = Writer(node, sizes), len(op.inputs)
+    operands = [
+        x and writer.read(x, _INDICES.get(x.meta["val"].dtype)) for x in worker.args[:count]
+    ]
+    values = (v if isinstance(v, str) else writer.number(v) for v in worker.args[count:])
+    attributes = dict(zip(op.kinds, values, strict=True), out=0 if worker is node else node.args[1])
+    writer.finish(writer.add(op.name, *operands, **attributes))
+    writer.is_custom = True
+    return writer
+
+
 def _write(node: Node, sizes: Sizes) -> Writer:
     worker = worker_of(node)
+    if getattr(worker.target, "namespace", None) == custom.NAMESPACE:
+        return _write_custom(node, worker, sizes)
     tables = (VIEWS, OPERATORS) if worker is node else (PARTS, FIRST_RESULTS)
     table = next((table for table in tables if worker.target in table), None)
     if table is None:

@@ -83,7 +83,7 @@ class Writer:
         """Each with its declaration as an input."""
         self.atoms: set[Any] = set()
         self.is_view = False
-        self.is_small = False
+        self.is_small = self.is_custom = False
         self._sizes = sizes
 
     def has(self, *ops: str) -> bool:
@@ -92,7 +92,7 @@ class Writer:
     @property
     def is_heavy(self) -> bool:
         """Whether it is worth a native call by itself, or is the heart of a pattern that is."""
-        return self.has(*_HEAVY) and not self.is_small
+        return self.is_custom or (self.has(*_HEAVY) and not self.is_small)
 
     def number(self, value: Any) -> float:
         found = number_of(value)
@@ -118,7 +118,7 @@ class Writer:
             return value
         return self._sizes.text(exact(value) if isinstance(value, Node) else value, self.atoms)
 
-    def add(self, op: str, *operands: Any, **attributes: Any) -> str:
+    def add(self, op: str, /, *operands: Any, **attributes: Any) -> str:
         """An operand is a node of PyTorch's, a result of `add`, a number or None."""
         name = f"{self.node.name}.{len(self.nodes)}"
         words = {key: self._word(value) for key, value in attributes.items() if value is not None}

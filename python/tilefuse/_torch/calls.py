@@ -12,6 +12,7 @@ from torch import Tensor
 from tilefuse._native import Weight
 from tilefuse._torch import attention as attentions
 from tilefuse._torch import convolution, experts, norms, products, rotary
+from tilefuse._torch.custom import NAMESPACE
 
 
 def as_operands(value: Any) -> Any:
@@ -184,3 +185,8 @@ def select_keys(q: Tensor, k: Tensor, top_k: int, batching: Any, options: Any, o
     causal, window, *weights = options
     settings = (bool(causal), *(window or (None, None)), *weights, *batching)
     return _into(out, attentions.select_keys, q, k, top_k, *settings)
+
+
+def custom(name: str, tensors: Any, values: Any, out: Any) -> Any:
+    results = _into(out, getattr(getattr(torch.ops, NAMESPACE), name), *tensors, *values)
+    return results if isinstance(results, tuple) else [results]

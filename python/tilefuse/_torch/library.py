@@ -78,7 +78,13 @@ def _autocast_kernel(op: Any, count: int) -> Function:
 
 
 def define(
-    schema: str, *, kernel: Function, shape: Function, recorded: Function | None, casts: int = 0
+    schema: str,
+    *,
+    kernel: Function,
+    shape: Function,
+    recorded: Function | None,
+    casts: int = 0,
+    library: Any = _LIBRARY,
 ) -> Any:
     """
     Args:
@@ -89,13 +95,13 @@ def define(
             since the kernels read any type.
     """
     name = schema.partition("(")[0]
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(torch.ops.tilefuse, name).default
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, _autograd_kernel(op, name, recorded), "Autograd", with_keyset=True)
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(getattr(torch.ops, library.ns), name).default
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    library.impl(name, _autograd_kernel(op, name, recorded), "Autograd", with_keyset=True)
     if casts:
-        _LIBRARY.impl(name, _autocast_kernel(op, casts), "AutocastCPU")
-    torch.library.register_fake(op, shape, lib=_LIBRARY)
+        library.impl(name, _autocast_kernel(op, casts), "AutocastCPU")
+    torch.library.register_fake(op, shape, lib=library)
     return op
 
 

@@ -25,6 +25,11 @@ void CpuBackend::run(const AttentionProblem& problem, const Resources& resources
   const AttentionPlan plan = attention_plans.find(problem.shape, machine(resources));
   check_fit(problem, plan, resources.caches.l2);
   const AttentionTasks tasks(problem.shape, problem.sequences, plan);
+  note_plan(dtype_name(operand_type(problem.store.k.first.dtype)), [&] {
+    const bool few = plan.has_few_queries(problem.shape.q_len * problem.shape.group);
+    return concat(few ? "keys" : "queries", " in lanes, tiles of ", plan.query_tile, " x ",
+                  plan.layout(few).key_tile, ", ", tasks.count(), " tasks");
+  });
   const Scratch scratch(tasks.states() * state_floats(plan.many), plan.scratch_floats(),
                         plan.split.workers);
   if (problem.append != nullptr) run(*problem.append, resources);

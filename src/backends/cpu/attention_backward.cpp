@@ -5,6 +5,7 @@
 #include "backends/cpu/scratch.h"
 #include "backends/cpu/simd/subnormals.h"
 #include "core/scalar.h"
+#include "core/text.h"
 
 namespace tilefuse {
 namespace {
@@ -45,6 +46,10 @@ void add_head_sums(const AttentionBackwardProblem& problem, const BackwardUnit& 
 void CpuBackend::run(const AttentionBackwardProblem& problem, const Resources& resources) const {
   const BackwardPlan plan = plan_attention_backward(problem, machine(resources));
   if (plan.waves.empty()) return;
+  note_plan(dtype_name(operand_type(problem.forward.store.k.first.dtype)), [&] {
+    return concat("tiles of ", plan.scratch.query_tile, " x ", plan.scratch.forward.key_tile, ", ",
+                  plan.waves.size(), " waves");
+  });
   const Scratch scratch(std::ranges::max_element(plan.waves, {}, &BackwardWave::floats)->floats,
                         plan.scratch.floats, plan.split.workers);
   // With picked keys, the forward problem has a sequence for each query of these, in order.

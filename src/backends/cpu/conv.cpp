@@ -1,5 +1,6 @@
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/scratch.h"
+#include "core/text.h"
 #include "schedule/plan_cache.h"
 #include "schedule/rowwise.h"
 
@@ -24,6 +25,9 @@ void CpuBackend::run(const ConvProblem& problem, const Resources& resources) con
        .depth = words,
        .layout = WeightLayout::kPatches},
       host);
+  note_plan(paired ? "bfloat16" : "float32", [&] {
+    return concat("blocks of ", plan.block_rows, " filters x ", plan.block_columns, " places");
+  });
 
   const Span first = filter.row(0);
   const Index row_bytes = filter.count() > 1 ? filter.row(1).data - first.data : 0;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cpu/prologue.h"
+#include "core/text.h"
 #include "schedule/plan_cache.h"
 
 namespace tilefuse {
@@ -23,6 +24,10 @@ class LinearRunner {
         scratch_(prologue_.shared_floats(), max_of(plan_.scratch.floats, prologue_.worker_floats()),
                  std::max(plan_.split.workers, prologue_.split(most_rows, machine_).workers)) {
     prologue_.start(problem, scratch_.shared());
+    note_plan(unit_of(problem.products[0].term.weight, paired_), [&] {
+      return concat(kernel_of(shape_of(problem, paired_), plan_), ", blocks of ", plan_.block_rows,
+                    " x ", plan_.block_columns);
+    });
   }
 
   void run(Range rows) const {

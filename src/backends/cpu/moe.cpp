@@ -1,5 +1,6 @@
 // Grouped products, and the expert layer that is made of two of them.
 #include "schedule/moe.h"
+#include "core/text.h"
 
 #include <algorithm>
 
@@ -25,7 +26,10 @@ class GroupedRunner {
         plan_(plan_grouped(shape_of(as_linear(), paired_), problem.groups, machine_)),
         prologue_(backend, as_linear(), paired_, wave_rows(problem.groups, machine_)),
         scratch_(prologue_.shared_floats(), max_of(plan_.scratch_floats, prologue_.worker_floats()),
-                 machine_.cores) {}
+                 machine_.cores) {
+    note_plan(unit_of(problem.product.first.term.weight, paired_),
+              [&] { return concat(plan_.tasks.size(), " tasks in ", waves(), " waves"); });
+  }
 
   Index waves() const { return std::ssize(plan_.waves); }
   Range rows_of(Index wave) const { return plan_.waves[wave].rows; }

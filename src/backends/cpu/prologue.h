@@ -61,4 +61,10 @@ class Prologue {
   Index joined_ = 0, normed_ = 0, row_ = 0, reordered_ = 0;  // In a worker's.
 };
 
+/// As the profiler names it.
+inline const char* unit_of(const WeightView& weight, bool paired) {
+  if (weight.is_integer()) return weight.format->bits == 4 ? "int4" : "int8";
+  return paired ? "bfloat16" : "float32";
+}
+
 }  // namespace tilefuse

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from tilefuse import _native
+from tilefuse._ceilings import seconds_of
 from tilefuse._cli.bench.workloads import Workload
 
 CHECKED_ROWS = 8
@@ -35,12 +36,6 @@ class Entry:
 
 
 Entries = Iterator[Entry]
-
-
-def seconds_of(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 def timed(name: str, call: Callable[[Any], Any], operands: Sequence[Any] = (None,)) -> Entry:

@@ -1,4 +1,4 @@
-"""The workloads of torch.compile: hand-written models, and what the graph's passes cost and save."""
+"""The workloads of torch.compile: hand-written models, and the cost and gain of the passes."""
 
 import copy
 import functools
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tilefuse import _native
+from tilefuse._ceilings import seconds_of
 from tilefuse._cli.bench import by_hand, cases
 from tilefuse._cli.bench.cases import Entry
 from tilefuse._cli.bench.workloads import Workload
@@ -35,7 +36,7 @@ def _case(name: str) -> tuple[Any, Any, Any]:
 def entry(name: str, workload: Workload, dtype: Any, prepare: Callable[[Any], Any]) -> Entry:
     model, x, right = _case(workload.model)
     run, x = prepare(copy.deepcopy(model).to(dtype)), x.to(dtype)
-    seconds = cases.seconds_of(lambda: run(x))
+    seconds = seconds_of(lambda: run(x))
     return replace(cases.timed(name, lambda _: run(x)), right=right, packing_seconds=seconds)
 
 
@@ -49,7 +50,9 @@ def _traced(layers: int) -> tuple[Any, Any, Any, list[Any]]:
         graphs.extend((graph, backend.compile_aten(graph)[0]))
         return graphs[-1].forward
 
-    run = torch.compile(model, backend=lambda *given: backend.lower(*given, compiler), dynamic=True)
+    run = torch.compile(
+        model, backend=functools.partial(backend.lower, compiler=compiler), dynamic=True
+    )
     x = torch.randn(1, 48, 576)
     run(x)
     return model, x, run, graphs
@@ -58,7 +61,7 @@ def _traced(layers: int) -> tuple[Any, Any, Any, list[Any]]:
 def passes_entry(name: str, layers: int) -> Entry:
     """From PyTorch's graph to native programs, with a symbolic length."""
     model, x, run, (graph, _) = _traced(layers)
-    sample = functools.partial(cases.seconds_of, lambda: backend.compile_aten(graph))
+    sample = functools.partial(seconds_of, lambda: backend.compile_aten(graph))
     return Entry(name, sample, run(x), right=cases.last_rows(model(x)))
 
 
@@ -100,7 +103,7 @@ def arena_to_live_set() -> float:
         return compiled.forward
 
     for make, shape in _MODELS.values():
-        torch.compile(make(), backend=lambda *given: backend.lower(*given, compiler))(
+        torch.compile(make(), backend=functools.partial(backend.lower, compiler=compiler))(
             torch.randn(shape)
         )
     return max(ratios)

@@ -1,14 +1,14 @@
 """Judging a workload's timings against its target, and showing them."""
 
 import math
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from tilefuse._cli.bench.workloads import Workload
 from tilefuse._cli.info import describe
-from tilefuse._cli.output import format_bytes, format_seconds, print_table
+from tilefuse._cli.output import print_table
+from tilefuse._files.access import in_place_of
+from tilefuse._text import format_bytes, format_seconds
 
 Row = dict[str, Any]
 
@@ -142,6 +142,5 @@ def draw_chart(machine: dict[str, Any], rows: list[Row], path: Path) -> None:
     axes.set_title(describe(machine), fontsize=10, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        figure.savefig(Path(folder) / path.name, dpi=100)
-        os.replace(Path(folder) / path.name, path)
+    with in_place_of(path) as draft:
+        figure.savefig(draft, dpi=100)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tilefuse._ceilings import seconds_of
 from tilefuse._cli import models
 from tilefuse._cli.bench import cases, whole_models
 from tilefuse._cli.bench.cases import CHECKED_ROWS, Entry
@@ -70,4 +71,4 @@ def stepper(model: Any, workload: Workload) -> Callable[[], Any]:
 
 def step_entry(name: str, model: Any, workload: Workload) -> Entry:
     right, step = _stock_gradient(workload), stepper(model, workload)
-    return Entry(name, lambda: cases.seconds_of(step), step(), right=right)
+    return Entry(name, lambda: seconds_of(step), step(), right=right)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import transformers
 
+from tilefuse._ceilings import seconds_of
 from tilefuse._cli import models
-from tilefuse._cli.bench.cases import CHECKED_ROWS, Entry, seconds_of
+from tilefuse._cli.bench.cases import CHECKED_ROWS, Entry
 from tilefuse._cli.bench.workloads import TEXT_LENGTHS, Workload
 from tilefuse._hf.recognition.layer import CACHE_NAME
 

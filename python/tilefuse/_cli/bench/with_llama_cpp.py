@@ -11,6 +11,7 @@ import llama_cpp
 import numpy as np
 import torch
 
+from tilefuse._ceilings import seconds_of
 from tilefuse._cli.bench import ggml, whole_models
 from tilefuse._cli.bench.cases import (
     Entries,
@@ -18,7 +19,6 @@ from tilefuse._cli.bench.cases import (
     cold_copies,
     inputs,
     right_with,
-    seconds_of,
     timed,
 )
 from tilefuse._cli.bench.workloads import Workload

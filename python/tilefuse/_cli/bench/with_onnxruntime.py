@@ -7,6 +7,7 @@ import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from tilefuse._ceilings import seconds_of
 from tilefuse._cli.bench import whole_models
 from tilefuse._cli.bench.cases import (
     Entries,
@@ -15,7 +16,6 @@ from tilefuse._cli.bench.cases import (
     inputs,
     right_with,
     round_to_nearest,
-    seconds_of,
     timed,
 )
 from tilefuse._cli.bench.workloads import UNFUSED, Workload

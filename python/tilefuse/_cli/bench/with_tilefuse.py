@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 import tilefuse
+from tilefuse import _native
+from tilefuse._ceilings import seconds_of
 from tilefuse._cli.bench import compiled as hand_written
 from tilefuse._cli.bench import experts as expert_layer
 from tilefuse._cli.bench import fusions, training, whole_models, with_torch
@@ -17,8 +19,8 @@ from tilefuse._cli.bench.cases import (
     Entry,
     cold_copies,
     inputs,
+    right_answer,
     right_with,
-    seconds_of,
     timed,
 )
 from tilefuse._cli.bench.variants import VARIANTS
@@ -192,3 +194,17 @@ def passes(workload: Workload) -> Entries:
     yield hand_written.passes_entry("tilefuse", *workload.sizes)
     if workload.rival:
         yield replace(hand_written.passes_entry(workload.rival, 4), work=4 / workload.sizes[0])
+
+
+def c_call(workload: Workload) -> Entries:
+    """The whole call, with its kernel."""
+    count, op = 2000, workload.model
+    tiny = replace(workload, kind=f"tiny_{op}")
+    names = ("q", "k", "v") if op == "attention" else ("x", "weight")
+    tensors = dict(zip(names, inputs(tiny), strict=True))
+    tensors["out"] = torch.empty_like(tensors[names[0]])
+    run = functools.partial(_native.repeat_c_call, op, tensors, count)
+    run()
+    yield Entry(
+        "tilefuse", lambda: seconds_of(run) / count, tensors["out"], right=right_answer(tiny)
+    )

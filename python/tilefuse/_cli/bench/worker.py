@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import tilefuse
-from tilefuse import _native
+from tilefuse import _ceilings, _native
 from tilefuse._cli import info
 from tilefuse._cli.bench import cases, memory
 from tilefuse._cli.bench.workloads import Workload
@@ -58,18 +58,9 @@ def take_turn(name: str) -> list[float]:
 def ceilings(unit: str) -> tuple[float, float]:
     """Operations a second on the fastest multiply-add for this type, and bytes read a second."""
     global _read_buffer
-    host = _native.host()
     if _read_buffer is None:
-        _read_buffer = torch.ones(max(4 * host["l3"], 256 << 20) // 4)
-    parts, flops = 16 * host["threads"], 160_000_000 if unit.startswith("int") else 40_000_000
-    arithmetic = min(
-        cases.seconds_of(lambda: _native.probe_multiply_adds(parts, flops, unit)) for _ in range(8)
-    )
-
-    def read(runs: int) -> float:
-        return cases.seconds_of(lambda: _native.probe_reads(_read_buffer, parts // 4, runs))
-
-    return parts * flops / arithmetic, _read_buffer.nbytes / min(map(read, (1, 2, 4, 8) * 2))
+        _read_buffer = _ceilings.memory_past_the_caches()
+    return _ceilings.operations_per_second(unit), _ceilings.bytes_per_second(_read_buffer)
 
 
 def memory_of(workload: Workload) -> dict[str, float]:

@@ -25,6 +25,7 @@ class Workload:
     must_ratio: float | None = None
     """At most this times what `rival` names."""
     model: str = ""
+    """Or the operator, for a kind that has several."""
     variant: str = ""
     """Its name in `variants` or `fusions`. Its rival is tilefuse itself, by work a second."""
     scheme: str = ""
@@ -302,6 +303,12 @@ WORKLOADS = (
     _norm("float16"),
     *(
         Workload(f"call {op}, tiny tensors", f"tiny_{op}", dtype="float32", must_seconds=3e-6)
+        for op in ("rms_norm", "linear", "attention")
+    ),
+    *(
+        Workload(
+            f"C call {op}, tiny tensors", "c_call", dtype="float32", must_seconds=1e-6, model=op
+        )
         for op in ("rms_norm", "linear", "attention")
     ),
     _PROMPT,

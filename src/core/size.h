@@ -7,9 +7,10 @@
 #include <utility>
 
 #include "core/base.h"
-#include "tilefuse/graph.h"
+#include "tilefuse/tensor.h"
+#include "tilefuse/words.h"
 
-namespace tilefuse::graph {
+namespace tilefuse {
 
 /// All of these throw ValueError on overflow.
 class Size {
@@ -24,6 +25,10 @@ class Size {
   /// If it is just a symbol, that one; otherwise null.
   const std::string* symbol() const;
   Index value(const Lengths& lengths) const;
+  /// With each symbol replaced. Empty if one is not among `sizes`.
+  std::optional<Size> with(const std::map<std::string, Size>& sizes) const;
+  /// Each product of symbols, with its coefficient. The constant's has no symbol.
+  std::vector<std::pair<std::vector<std::string>, Index>> terms() const;
 
   friend Size operator+(Size a, const Size& b);
   friend Size operator*(const Size& a, const Size& b);
@@ -50,4 +55,4 @@ Dims values_of(const Shape& shape, const Lengths& lengths);
 /// Empty if they do not broadcast.
 std::optional<Shape> broadcast(const Shape& one, const Shape& other);
 
-}  // namespace tilefuse::graph
+}  // namespace tilefuse

@@ -1,4 +1,4 @@
-#include "graph/size.h"
+#include "core/size.h"
 
 #include <algorithm>
 #include <charconv>
@@ -6,7 +6,7 @@
 
 #include "core/text.h"
 
-namespace tilefuse::graph {
+namespace tilefuse {
 namespace {
 
 constexpr std::size_t kMaxTerms = 256;
@@ -103,6 +103,26 @@ Index Size::value(const Lengths& lengths) const {
   return total;
 }
 
+std::optional<Size> Size::with(const std::map<std::string, Size>& sizes) const {
+  Size total = constant_;
+  for (const auto& [symbols, coefficient] : terms_) {
+    Size term = coefficient;
+    for (const std::string& symbol : symbols) {
+      const auto found = sizes.find(symbol);
+      if (found == sizes.end()) return std::nullopt;
+      term = term * found->second;
+    }
+    total = total + term;
+  }
+  return total;
+}
+
+std::vector<std::pair<std::vector<std::string>, Index>> Size::terms() const {
+  auto all = terms_;
+  all.emplace_back(Symbols{}, constant_);
+  return all;
+}
+
 Size operator+(Size a, const Size& b) {
   a.add({}, b.constant_);
   for (const auto& [symbols, coefficient] : b.terms_) a.add(symbols, coefficient);
@@ -169,4 +189,4 @@ std::optional<Shape> broadcast(const Shape& one, const Shape& other) {
   return both;
 }
 
-}  // namespace tilefuse::graph
+}  // namespace tilefuse

@@ -1,0 +1,38 @@
+set(TILEFUSE_FLAGS_portable "" CACHE INTERNAL "")
+set(TILEFUSE_FLAGS_avx2 "-mavx2 -mfma -mf16c" CACHE INTERNAL "")
+set(TILEFUSE_FLAGS_avx512 "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c" CACHE INTERNAL "")
+
+# tilefuse_add_plugin(NAME SOURCES operator.cpp... KERNELS kernel.cpp...) builds NAME.so.
+function(tilefuse_add_plugin name)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" "" "SOURCES;KERNELS")
+  if(NOT given_SOURCES OR NOT given_KERNELS OR given_UNPARSED_ARGUMENTS)
+    message(FATAL_ERROR "tilefuse_add_plugin: got '${ARGN}'; expected SOURCES and KERNELS")
+  endif()
+  add_library(${name} MODULE ${given_SOURCES})
+  set_target_properties(${name} PROPERTIES PREFIX "")
+  target_link_options(${name} PRIVATE LINKER:--no-undefined)
+  set(targets ${name})
+  set(isas portable)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND isas avx2 avx512)
+  endif()
+  # Narrowest first: of an inline function that several have, the linker keeps the first copy.
+  foreach(isa IN LISTS isas)
+    add_library(${name}_${isa} OBJECT ${given_KERNELS})
+    separate_arguments(flags UNIX_COMMAND "${TILEFUSE_FLAGS_${isa}}")
+    target_compile_options(${name}_${isa} PRIVATE ${flags} -O3 -ffp-contract=off -fno-math-errno)
+    target_compile_definitions(${name}_${isa} PRIVATE TILEFUSE_ISA=${isa}
+                               TILEFUSE_ISA_HEADER="backends/cpu/simd/${isa}.h")
+    target_include_directories(${name}_${isa} PRIVATE ${TILEFUSE_KERNEL_HEADERS})
+    target_link_libraries(${name} PRIVATE $<TARGET_OBJECTS:${name}_${isa}>)
+    add_dependencies(${name} ${name}_${isa})
+    list(APPEND targets ${name}_${isa})
+  endforeach()
+  foreach(target IN LISTS targets)
+    target_compile_features(${target} PRIVATE cxx_std_20)
+    target_include_directories(${target} PRIVATE
+                               $<TARGET_PROPERTY:tilefuse::tilefuse,INTERFACE_INCLUDE_DIRECTORIES>)
+    set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden
+                          POSITION_INDEPENDENT_CODE ON)
+  endforeach()
+endfunction()
