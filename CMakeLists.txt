@@ -62,6 +62,11 @@ add_library(tilefuse::tilefuse ALIAS tilefuse)
 target_include_directories(tilefuse PUBLIC include PRIVATE src)
 target_compile_features(tilefuse PUBLIC cxx_std_20)
 target_compile_options(tilefuse PRIVATE ${TILEFUSE_FLAGS})
+# These run once for a graph or a plug-in, and take twice as long to compile when fully optimized.
+set(cold ${sources})
+list(FILTER cold INCLUDE REGEX "/src/(api|graph|registry)/[^/]*(/[^/]*)?$")
+list(FILTER cold EXCLUDE REGEX "/(registry|program|steps|product_steps|strides).cpp$")
+set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS -O1)
 find_package(Threads REQUIRED)
 target_link_libraries(tilefuse PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

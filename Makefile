@@ -10,7 +10,7 @@ CXX_FILES := $(shell find include src python/native tests/cpp -name '*.h' -o -na
 EXAMPLE_FILES := $(shell find examples tests/plugins -name '*.c' -o -name '*.cpp' -o -name '*.h')
 CONFIGURE := $(BIN)/cmake -G Ninja --log-level=WARNING -DTILEFUSE_TESTS=ON
 
-.PHONY: setup demo bench test test-cpp test-python test-pretrained sanitize lint format clean
+.PHONY: setup demo bench test test-cpp test-python test-pretrained test-installs sanitize lint format clean
 
 setup: .venv/installed
 
@@ -47,6 +47,9 @@ test-python: setup
 # Downloads 1.6 GB of published models.
 test-pretrained: setup
 	$(BIN)/pytest tests/pretrained
+
+test-installs:
+	PYTHON=$(PYTHON) tests/installs/run
 
 sanitize: setup
 	$(CONFIGURE) -B build/sanitize -DTILEFUSE_SANITIZE=address,undefined -DTILEFUSE_INSTALL=OFF \

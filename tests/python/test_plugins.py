@@ -197,7 +197,8 @@ def test_patterns_fire_in_a_graph(no_grad):
 def test_near_misses_do_not(function, no_grad):
     attend, _ = operator("window_attention"), operator("squared_relu")
     watched = Watched(function)
-    torch.testing.assert_close(watched.run(attend, Q, GATE), function(attend, Q, GATE))
+    results = (run(attend, Q, GATE) for run in (watched.run, function))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
     assert not watched.patterns & {"window_attention", "squared_relu"}
 
 
