@@ -9,6 +9,8 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include src python/native -t
 CXX_FILES := $(shell find include src python/native tests/cpp -name '*.h' -o -name '*.cpp')
 EXAMPLE_FILES := $(shell find examples tests/plugins -name '*.c' -o -name '*.cpp' -o -name '*.h')
 CONFIGURE := $(BIN)/cmake -G Ninja --log-level=WARNING -DTILEFUSE_TESTS=ON
+TIDY := xargs -P $(JOBS) -n 1 clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option \
+  --extra-arg=-Wno-ignored-optimization-argument
 
 .PHONY: setup demo bench test test-cpp test-python test-pretrained test-installs sanitize lint format clean
 
@@ -41,8 +43,9 @@ test-cpp: setup
 	$(BIN)/cmake --build build/main -j $(JOBS)
 	$(BIN)/ctest --test-dir build/main -j $(JOBS) --output-on-failure
 
+# Threads that spin would take the cores from the other processes.
 test-python: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 # Downloads 1.6 GB of published models.
 test-pretrained: setup
@@ -63,8 +66,10 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(CONFIGURE) -B build/main
-	echo $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/main \
-	  --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument
+	echo $(filter %.cpp,$(CXX_FILES)) | $(TIDY) -p build/main
+	$(BIN)/cmake -G Ninja --log-level=WARNING -S tests/plugins -B build/plugins \
+	  -Dtilefuse_ROOT="$$($(BIN)/tilefuse info --prefix)"
+	echo $(filter-out %.h,$(EXAMPLE_FILES)) | $(TIDY) -p build/plugins --header-filter=/examples/
 
 format: setup
 	clang-format -i $(CXX_FILES) $(EXAMPLE_FILES)

@@ -55,7 +55,7 @@ class Profile:
 
     @contextlib.contextmanager
     def label(self, text: str) -> Iterator[None]:
-        """Gives the calls of a `with` block this label, when it ends. Nested ones are joined by /."""
+        """Labels the calls of a `with` block, when it ends. Nested labels are joined by /."""
         if not isinstance(text, str):
             raise TypeError(f"label: text is a {type(text).__name__}; expected a str")
         first = self._count()

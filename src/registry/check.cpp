@@ -98,7 +98,7 @@ class Trial {
       double bound = bound_of(tensor.dtype);
       if (bound > 0)
         bound = std::max({bound, bound_of(example_.type), example_.has_int8 ? kInt8Bound : 0}) *
-                op_.definition.stages;
+                example_.stages;
       if (error > bound)
         return {error, bound, concat(name, is_output ? " is wrong" : " was changed wrongly")};
       if (bound > 0 && error / bound >= worst.error / worst.bound && is_output)

@@ -21,7 +21,8 @@ constexpr CacheSizes kTinyCaches{2048, 16384, 4096};
 
 }  // namespace
 
-Example::Example(const RegisteredOperator& op, std::uint64_t seed) : op_(op), engine_(seed) {
+Example::Example(const RegisteredOperator& op, std::uint64_t seed)
+    : stages(op.definition.stages), op_(op), engine_(seed) {
   type = types_["T"] = kFloats[below(3)];
   has_int8_cache_ = below(4) == 0;
   if (below(2) == 0) caches = kTinyCaches;
@@ -162,6 +163,8 @@ void Example::add(const TensorSpec& spec, const DeclaredShape& declared, bool is
   }
   set_elements(tensor, values);
   has_int8 = has_int8 || spec.type == "kv_scale";
+  if (op_.built_in != nullptr && spec.name == "rope_inv_freq")
+    stages = 2;  // Its result is rounded.
   const Index form = spec.type == "weight" ? below(10) : 9;
   if (form < 4) {
     const auto scheme = static_cast<Scheme>(form);

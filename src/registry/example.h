@@ -27,7 +27,8 @@ class Example {
   std::optional<CacheSizes> caches;
   std::string description;
   DType type = DType::kFloat32;  ///< Of "T".
-  bool has_int8 = false;         ///< In a cache, or as the activations of a product.
+  double stages;
+  bool has_int8 = false;  ///< In a cache, or as the activations of a product.
 
  private:
   Index below(Index count) { return static_cast<Index>(engine_() % count); }

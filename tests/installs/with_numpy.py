@@ -16,10 +16,19 @@ with tilefuse.profile() as profile:
 assert "linear" in profile.table()
 
 package = Path(tilefuse.__file__).parent
-for file in ("py.typed", "_native.pyi", "lib/libtilefuse.so", "lib/cmake/tilefuse/tilefuse-config.cmake", "include/tilefuse/c_api.h"):
+for file in (
+    "py.typed",
+    "_native.pyi",
+    "lib/libtilefuse.so",
+    "lib/cmake/tilefuse/tilefuse-config.cmake",
+    "include/tilefuse/c_api.h",
+):
     assert (package / file).is_file(), file
 
 command = [sys.executable, "-m", "tilefuse"]
 subprocess.run([*command, "check", "--cases", "3"], check=True, stdout=subprocess.DEVNULL)
-assert "pip install 'tilefuse[hf]'" in subprocess.run([*command, "compare"], capture_output=True, text=True).stderr
+assert (
+    "pip install 'tilefuse[hf]'"
+    in subprocess.run([*command, "compare"], capture_output=True, text=True).stderr
+)
 print("With NumPy alone: passed")

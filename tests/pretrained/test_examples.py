@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+
 from installed import built, output_of
 from test_docs import needs_a_model, pages_where, run_examples
 
@@ -13,7 +14,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(scope="module")
 def folder():
     try:
-        return snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"])
+        return snapshot_download(
+            MODEL, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]
+        )
     except OSError as error:
         pytest.skip(f"cannot be downloaded: {error}")
 
@@ -24,10 +27,15 @@ def test_the_manuals_examples_run(page, folder, tmp_path, monkeypatch):
     run_examples(page)
 
 
-@pytest.mark.parametrize("prompt", ["The capital of France is", "In 1969,  they'd said: \"Grüße!\"\n\nThen"])
+@pytest.mark.parametrize(
+    "prompt", ["The capital of France is", 'In 1969,  they\'d said: "Grüße!"\n\nThen']
+)
 def test_decoding_from_cpp_gives_transformers_text(folder, prompt):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     new = model.generate(ids, max_new_tokens=20, do_sample=False)[0, ids.shape[1] :]
-    assert output_of(built("decode"), folder, prompt, "20") == tokenizer.decode(new, skip_special_tokens=True).strip()
+    assert (
+        output_of(built("decode"), folder, prompt, "20")
+        == tokenizer.decode(new, skip_special_tokens=True).strip()
+    )

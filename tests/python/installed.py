@@ -1,5 +1,6 @@
 """The examples and the tests' plug-ins, built against the installed package."""
 
+import fcntl
 import functools
 import subprocess
 import sys
@@ -22,10 +23,20 @@ def output_of(*command, **options):
 def _build():
     folder = ROOT / "build" / "plugins"
     settings = (f"-Dtilefuse_ROOT={PREFIX}", f"-DCMAKE_MAKE_PROGRAM={TOOLS / 'ninja'}")
-    output_of(
-        TOOLS / "cmake", "-G", "Ninja", "-S", ROOT / "tests" / "plugins", "-B", folder, *settings
-    )
-    output_of(TOOLS / "cmake", "--build", folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests run in several processes.
+        output_of(
+            TOOLS / "cmake",
+            "-G",
+            "Ninja",
+            "-S",
+            ROOT / "tests" / "plugins",
+            "-B",
+            folder,
+            *settings,
+        )
+        output_of(TOOLS / "cmake", "--build", folder)
     return folder
 
 

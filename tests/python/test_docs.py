@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from installed import PREFIX, ROOT, built, output_of
 
 import tilefuse
+from installed import PREFIX, ROOT, built, output_of
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -61,13 +61,19 @@ def table_of_operators():
         return ", ".join(f"[{name}]" if name in op.optional else name for name in names)
 
     rows = [
-        f"| `{op.name}` | {op.summary} | {listed(op, op.inputs)} | {listed(op, op.outputs)} | {', '.join(op.attributes)} |"
-        for op in tilefuse.operators().values() if op.is_built_in
+        f"| `{op.name}` | {op.summary} | {listed(op, op.inputs)} | "
+        f"{listed(op, op.outputs)} | {', '.join(op.attributes)} |"
+        for op in tilefuse.operators().values()
+        if op.is_built_in
     ]
-    return "\n".join(["| Operator | Does | Inputs | Outputs | Attributes |", "|---|---|---|---|---|", *rows])
+    return "\n".join(
+        ["| Operator | Does | Inputs | Outputs | Attributes |", "|---|---|---|---|---|", *rows]
+    )
 
 
 def test_the_reference_has_every_operator():
     text = (ROOT / "docs" / "reference.md").read_text()
     assert table_of_operators() in text
-    assert all(f"tilefuse.{name}(" in text for name, op in tilefuse.operators().items() if op.is_built_in)
+    assert all(
+        f"tilefuse.{name}(" in text for name, op in tilefuse.operators().items() if op.is_built_in
+    )

@@ -165,7 +165,8 @@ def test_pytorch_may_be_imported_after_the_plug_in():
         square = tilefuse.load_plugin({str(built("squared_relu.so"))!r}).squared_relu
         print(square(numpy.float32([3])), "torch" in sys.modules)
         import torch
-        print(torch.compile(lambda x: square(x), backend="eager", fullgraph=True)(torch.tensor([4.0])))
+        compiled = torch.compile(lambda x: square(x), backend="eager", fullgraph=True)
+        print(compiled(torch.tensor([4.0])))
     """
     assert run_python(code).splitlines() == ["[9.] False", "tensor([16.])"]
 

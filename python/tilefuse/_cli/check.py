@@ -83,11 +83,12 @@ def _print(rows: list[dict[str, Any]]) -> None:
     )
     for row in rows:
         if failure := row["first_failure"]:
-            print(
-                printable(
-                    f"{row['op']} on {row['isa']}: {failure['fault']}\n  {failure['case']}\n  {failure['command']}"
-                )
+            lines = (
+                f"{row['op']} on {row['isa']}: {failure['fault']}",
+                failure["case"],
+                failure["command"],
             )
+            print(printable("\n  ".join(lines)))
 
 
 def run(args: argparse.Namespace) -> None:

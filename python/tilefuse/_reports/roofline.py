@@ -1,5 +1,7 @@
 """Each operator's speed against its operations for a byte, under the machine's ceilings."""
 
+from typing import Any
+
 from tilefuse._extras import needs_extra
 from tilefuse._files.access import in_place_of, output_file
 from tilefuse._reports.summaries import Ceilings, Summary, name_of
@@ -18,7 +20,8 @@ def draw(summaries: list[Summary], ceilings: Ceilings, given: object) -> None:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
     intensities = [s.flops / s.bytes for s in points]
-    handles, names = [], []
+    handles: list[Any] = []
+    names = []
     for unit, style in zip(sorted({s.unit for s in points}), ("-", "--", ":", "-."), strict=False):
         peak = ceilings.operations(unit)
         ridge = peak / ceilings.bandwidth

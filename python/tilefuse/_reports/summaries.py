@@ -38,7 +38,7 @@ class Summary:
     flops: int
     bytes: int
     share_of_ceiling: float
-    """The least time that its operations or its bytes need, over its time. In cache, it can pass 1."""
+    """The least time that its operations or bytes need, over its time. In cache it can pass 1."""
     bound: str
     """Which is the longer: "arithmetic" or "memory". "overhead" if neither takes a microsecond."""
     balance: float
