@@ -131,6 +131,11 @@ def test_the_rest_stays_with_pytorch():
     assert len(watched.programs) == 2
 
 
+def test_numbers_alone_stay_with_pytorch():
+    watched = check(lambda x: torch.stack([torch.full([], 3.0) * 2, -torch.tensor(1.0)]), W)
+    assert not watched.programs
+
+
 def test_data_dependent_sizes_and_graph_breaks(no_grad):
     def function(x, w):
         y = x @ w

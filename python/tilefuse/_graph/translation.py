@@ -62,6 +62,8 @@ def _write(node: Node, sizes: Sizes) -> Writer:
 
 def _check(writer: Writer) -> None:
     """Sizes that PyTorch knows to be equal, by a guard, may not be equal as polynomials."""
+    if not writer.reads:
+        raise DeclinedError("it has only numbers")
     try:
         _native.Program(list(writer.reads.values()), writer.nodes, [], False)
     except (TypeError, ValueError) as error:
