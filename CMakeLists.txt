@@ -46,7 +46,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_targets("${avx512} -mavx512vnni -mavx512bf16" avx512_bf16)
 endif()
 target_include_directories(tilefuse_kernels PRIVATE include src)
-target_compile_options(tilefuse_kernels PRIVATE ${TILEFUSE_FLAGS})
+# Kernels rely on inlining. All else in a sanitized build compiles three times as fast without it.
+target_compile_options(tilefuse_kernels PRIVATE ${TILEFUSE_FLAGS} $<$<CONFIG:None>:-O1>)
 if(TILEFUSE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # In unrolled kernels these few checks take three quarters of the build's time.
   target_compile_options(tilefuse_kernels PRIVATE -fno-sanitize-address-use-after-scope
@@ -66,7 +67,7 @@ target_compile_options(tilefuse PRIVATE ${TILEFUSE_FLAGS})
 set(cold ${sources})
 list(FILTER cold INCLUDE REGEX "/src/(api|graph|registry)/[^/]*(/[^/]*)?$")
 list(FILTER cold EXCLUDE REGEX "/(registry|program|steps|product_steps|strides).cpp$")
-set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 find_package(Threads REQUIRED)
 target_link_libraries(tilefuse PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

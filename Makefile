@@ -56,7 +56,7 @@ test-installs:
 
 sanitize: setup
 	$(CONFIGURE) -B build/sanitize -DTILEFUSE_SANITIZE=address,undefined -DTILEFUSE_INSTALL=OFF \
-	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1
+	  -DCMAKE_BUILD_TYPE=None
 	$(BIN)/cmake --build build/sanitize -j $(JOBS)
 	$(BIN)/ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
 

@@ -11,6 +11,11 @@ Context& overrides() {
   return context;
 }
 
+const BorrowedScratch::Source*& scratch_override() {
+  static const BorrowedScratch::Source* source = &kPooledScratch;
+  return source;
+}
+
 Context current_context() {
   Context context = overrides();
   if (context.executor == nullptr) context.executor = &python_executor();

@@ -32,6 +32,9 @@ struct Output {
 /// Tests and benchmarks set these; the default back end and this CPU's caches apply otherwise.
 Context& overrides();
 
+/// Tests may set this to kPoisonedScratch.
+const BorrowedScratch::Source*& scratch_override();
+
 /// With the right threads. Needs the GIL.
 Context current_context();
 
@@ -81,6 +84,7 @@ class Call {
     // The dispatcher names the calls that go through it.
     const ProfilerRange range(
         framework_.is_torch && !is_below_dispatcher() && !is_diverted_ ? op_ : nullptr);
+    const BorrowedScratch scratch(*scratch_override());
     const nb::gil_scoped_release released;
     try {
       work(context);

@@ -159,6 +159,8 @@ void bind_tools(nb::module_& module) {
   module.def("plan_linear", describe_linear);
   module.def("probe_multiply_adds", probe_multiply_adds);
   module.def("probe_reads", probe_reads);
+  module.def("poison_scratch",
+             [](bool is_on) { scratch_override() = is_on ? &kPoisonedScratch : &kPooledScratch; });
   module.def("empty_pool", empty_pool);
   module.def("pool_allocations", [] { return pool_stats().allocations; });
   module.def("pool_allocated_bytes", [] { return pool_stats().allocated_bytes; });

@@ -170,8 +170,7 @@ tilefuse_status tilefuse_call(const char* op, const tilefuse_argument* arguments
     for (std::size_t i = 0; i < count; ++i)
       new (values.items + i)
           NamedValue(value_of(op, needed(op, "arguments", arguments)[i], tensors.items + i));
-    static constexpr BorrowedScratch::Source kPool;
-    const BorrowedScratch scratch(context != nullptr ? context->scratch : kPool);
+    const BorrowedScratch scratch(context != nullptr ? context->scratch : kPooledScratch);
     call(op, std::span(values.items, count), settings_of(context));
   });
 }

@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <new>
 #include <vector>
@@ -139,6 +140,13 @@ std::byte* borrow(const BorrowedScratch::Source& source, Index bytes) {
 }
 
 }  // namespace
+
+const BorrowedScratch::Source kPoisonedScratch{
+    [](void* /*owner*/, std::size_t bytes) {
+      void* const memory = std::aligned_alloc(kCacheLine, bytes);
+      return memory != nullptr ? std::memset(memory, 0xff, bytes) : nullptr;
+    },
+    [](void* /*owner*/, void* memory, std::size_t /*bytes*/) { std::free(memory); }};
 
 BorrowedScratch::BorrowedScratch(const Source& source)
     : outer_(std::exchange(borrowed, source.take != nullptr ? &source : nullptr)) {}

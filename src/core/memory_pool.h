@@ -30,6 +30,11 @@ class BorrowedScratch {
   const Source* outer_;
 };
 
+inline constexpr BorrowedScratch::Source kPooledScratch{nullptr, nullptr, nullptr};
+
+/// Memory that is full of NaN, by which checks find a kernel that reads scratch it has not written.
+extern const BorrowedScratch::Source kPoisonedScratch;
+
 /// Uninitialised memory aligned to a cache line. Returns to the pool when destroyed.
 class Buffer {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/memory_pool.h"
 #include "core/text.h"
 #include "core/thread_pool.h"
 #include "registry/elements.h"
@@ -85,6 +86,7 @@ class Trial {
     static ThreadPool& three = *new ThreadPool(3);
     for (std::size_t i = 0; i < start_.size(); ++i)
       std::ranges::copy(start_[i], example_.arrays[i].memory.begin());
+    const BorrowedScratch scratch(kPoisonedScratch);
     call(op_.name(), example_.arguments,
          {threads == 1 ? &one : &three, &find_backend(isa), example_.caches});
   }

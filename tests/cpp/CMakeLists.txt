@@ -8,7 +8,7 @@ FetchContent_MakeAvailable(googletest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(tilefuse_tests ${test_sources})
 target_include_directories(tilefuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_compile_options(tilefuse_tests PRIVATE ${TILEFUSE_FLAGS} -O1)
+target_compile_options(tilefuse_tests PRIVATE ${TILEFUSE_FLAGS} $<$<CONFIG:Release>:-O1>)
 target_link_libraries(tilefuse_tests PRIVATE tilefuse GTest::gtest_main)
 
 include(GoogleTest)

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/machine.h"
+#include "core/memory_pool.h"
 #include "core/scalar.h"
 #include "core/thread_pool.h"
 
@@ -150,6 +151,7 @@ void expect_conformance(Random& random, const std::vector<Result>& results, cons
     std::vector<Array> outputs;
     outputs.reserve(results.size());
     for (const Result& result : results) outputs.emplace_back(result.dtype, result.shape, layout);
+    const BorrowedScratch scratch(kPoisonedScratch);
     op(outputs, {&executor, &find_backend(backend), caches});
     return outputs;
   };

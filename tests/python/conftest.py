@@ -27,9 +27,11 @@ def _default_context():
 
 @pytest.fixture(params=_native.available_isas())
 def isa(request):
-    """Runs the test on each instruction set of this CPU."""
+    """Runs the test on each instruction set of this CPU, with scratch that starts as NaN."""
     _native.override_context(request.param)
-    return request.param
+    _native.poison_scratch(True)
+    yield request.param
+    _native.poison_scratch(False)
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ Prologue::Prologue(const CpuBackend& backend, const LinearProblem& problem, bool
       width_(problem.input.width()),
       type_(paired ? DType::kBFloat16 : DType::kFloat32) {
   const Input& input = problem.input;
+  joins_ = !input.more.empty() || (paired && input.norm == nullptr && input.x.dtype() != type_);
   for (const Product& product : problem.all()) {
     product.for_each_term([&](const Term& term) { add_form(term.weight, rows); });
   }
@@ -66,7 +67,7 @@ Prologue::Prologue(const CpuBackend& backend, const LinearProblem& problem, bool
     row_bytes_ = (input.norm != nullptr ? 4 : 2) * row_floats * kFloatBytes;
     row_ = worker_.add(row_floats);
     reordered_ = worker_.add(row_floats);
-    if (!input.more.empty()) joined_ = worker_.add(kRowsAtOnce * padded_stride(row_floats));
+    if (joins_) joined_ = worker_.add(kRowsAtOnce * padded_stride(row_floats));
     if (input.norm != nullptr) {
       normed_ = worker_.add(kRowsAtOnce * padded_stride(row_floats));
       norm_ = shared_.add(StagedNorm::floats(width_));
@@ -134,7 +135,7 @@ void Prologue::run_pass(const LinearProblem& problem, Range pass, const Machine&
 }
 
 Rows Prologue::join(const Input& input, Range rows, float* scratch) const {
-  if (input.more.empty()) return input.x.slice(rows);
+  if (!joins_) return input.x.slice(rows);
   const Rows joined = scratch_rows(scratch + joined_, type_, rows.size(), width_);
   for (Index row = rows.begin; row < rows.end; ++row) {
     Span target = joined.row(row - rows.begin);
@@ -191,7 +192,7 @@ void Prologue::run(const LinearProblem& problem, Index first, Range rows, float*
   const bool norm_is_last = input.norm != nullptr && form_count_ == 1 &&
                             forms_[0].format == nullptr &&
                             width_ * dtype_size(type_) % kCacheLine == 0;
-  const bool has_one_step = input.more.empty() && (input.norm == nullptr || norm_is_last);
+  const bool has_one_step = !joins_ && (input.norm == nullptr || norm_is_last);
   const Index step = has_one_step && form_count_ == 1 ? rows.size() : kRowsAtOnce;
   for (Index row = rows.begin; row < rows.end; row += step) {
     const auto target = [&](const Form& form) {

@@ -51,7 +51,8 @@ class Prologue {
   const IntegerTable& integers_;
   bool paired_;
   Index width_;
-  DType type_;  ///< Of rows between the steps.
+  DType type_;          ///< Of rows between the steps.
+  bool joins_ = false;  ///< Also just to round an x that is wider than its precision.
   bool in_place_ = false;
   Index row_bytes_ = 0;  ///< What is read and written for one row; 0 if x is used as it is.
   int form_count_ = 0;

@@ -24,8 +24,11 @@ void for_each_query_tile(const BackwardWork& work, Range rows, Range keys, const
       reach = {max_of(reach.begin, keys.begin), min_of(reach.end, keys.end)};
     row = end;
     if (reach.size() <= 0) continue;
-    is_paired ? visit(BackwardTile<BFloat16Unit>(work, sequence, first, part, reach))
-              : visit(BackwardTile<FloatUnit>(work, sequence, first, part, reach));
+    if (kHasBFloat16Unit && is_paired) {
+      visit(BackwardTile<BFloat16Unit>(work, sequence, first, part, reach));
+      continue;
+    }
+    visit(BackwardTile<FloatUnit>(work, sequence, first, part, reach));
   }
 }
 
