@@ -133,7 +133,7 @@ def test_the_rest_stays_with_pytorch():
 
 def test_numbers_alone_stay_with_pytorch():
     watched = check(lambda x: torch.stack([torch.full([], 3.0) * 2, -torch.tensor(1.0)]), W)
-    assert not watched.programs
+    assert "it has only numbers" in watched.reasons
 
 
 def test_data_dependent_sizes_and_graph_breaks(no_grad):
