@@ -66,7 +66,7 @@ class Llama {
       attention(q, k, v, by_heads, {.causal = true});
       linear(floats(attended, {1, count, heads_ * dim_}), weight("self_attn.o_proj"), x,
              {.residual = x});
-      std::vector<float> before = x_memory;
+      const std::vector<float> before(x_memory.begin(), x_memory.end());
       ffn(floats(before, x.shape), weight("mlp.up_proj"), weight("mlp.down_proj"), x,
           {.gate = weight("mlp.gate_proj"),
            .residual = x,
