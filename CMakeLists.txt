@@ -46,7 +46,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_targets("${avx512} -mavx512vnni -mavx512bf16" avx512_bf16)
 endif()
 target_include_directories(tilefuse_kernels PRIVATE include src)
-# Kernels rely on inlining. All else in a sanitized build compiles three times as fast without it.
+# A sanitized build is unoptimized, to compile quickly, but kernels rely on inlining.
 target_compile_options(tilefuse_kernels PRIVATE ${TILEFUSE_FLAGS} $<$<CONFIG:None>:-O1>)
 if(TILEFUSE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # In unrolled kernels these few checks take three quarters of the build's time.
@@ -63,11 +63,18 @@ add_library(tilefuse::tilefuse ALIAS tilefuse)
 target_include_directories(tilefuse PUBLIC include PRIVATE src)
 target_compile_features(tilefuse PUBLIC cxx_std_20)
 target_compile_options(tilefuse PRIVATE ${TILEFUSE_FLAGS})
-# These run once for a graph or a plug-in, and take twice as long to compile when fully optimized.
+# These run once for a graph or a plug-in, so their time to compile matters more.
 set(cold ${sources})
 list(FILTER cold INCLUDE REGEX "/src/(api|graph|registry)/[^/]*(/[^/]*)?$")
 list(FILTER cold EXCLUDE REGEX "/(registry|program|steps|product_steps|strides).cpp$")
 set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+if(TILEFUSE_SANITIZE)
+  target_precompile_headers(tilefuse PRIVATE <algorithm> <cmath> <functional> <memory> <optional>
+                            <span> <sstream> <string> <unordered_map> <vector>)
+  # The tests spend most of their time in the reference's loops.
+  file(GLOB loops src/backends/reference/*.cpp src/core/rows.cpp src/core/scalar.cpp)
+  set_source_files_properties(${loops} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+endif()
 find_package(Threads REQUIRED)
 target_link_libraries(tilefuse PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -1,5 +1,6 @@
 PYTHON ?= python3
 WERROR ?= OFF
+CLANG_TIDY ?= clang-tidy-22
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(CURDIR)/.venv/bin
@@ -9,8 +10,9 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include src python/native -t
 CXX_FILES := $(shell find include src python/native tests/cpp -name '*.h' -o -name '*.cpp')
 EXAMPLE_FILES := $(shell find examples tests/plugins -name '*.c' -o -name '*.cpp' -o -name '*.h')
 CONFIGURE := $(BIN)/cmake -G Ninja --log-level=WARNING -DTILEFUSE_TESTS=ON
-TIDY := xargs -P $(JOBS) -n 1 clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option \
-  --extra-arg=-Wno-ignored-optimization-argument
+# GCC gives the warnings. Clang would add some about GCC's flags and its standard library.
+TIDY := xargs -P $(JOBS) -n 1 $(CLANG_TIDY) --quiet --extra-arg=-Wno-unknown-warning-option \
+  --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-deprecated-declarations
 
 .PHONY: setup demo bench test test-cpp test-python test-pretrained test-installs sanitize lint format clean
 

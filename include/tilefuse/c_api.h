@@ -12,7 +12,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-// NOLINTBEGIN(modernize-use-using,readability-identifier-naming)
+// NOLINTBEGIN(modernize-use-using,performance-enum-size,readability-identifier-naming)
 
 typedef enum {
   TILEFUSE_OK = 0,
@@ -82,7 +82,7 @@ TILEFUSE_API const char* tilefuse_operator_name(size_t index);
 
 TILEFUSE_API tilefuse_status tilefuse_load_plugin(const char* path);
 
-// NOLINTEND(modernize-use-using,readability-identifier-naming)
+// NOLINTEND(modernize-use-using,performance-enum-size,readability-identifier-naming)
 #ifdef __cplusplus
 }
 #endif

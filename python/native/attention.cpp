@@ -205,6 +205,7 @@ nb::object py_quantize_kv(handle x) {
 nb::object py_merge_attention(handle outs, handle lses) {
   Call call("merge_attention", outs[0]);
   std::vector<AttentionResult> parts;
+  parts.reserve(nb::len(outs));
   for (std::size_t i = 0; i < nb::len(outs); ++i)
     parts.push_back({call.input("outs", outs[i]), call.input("lses", lses[i])});
   const Tensor& first = parts[0].out;

@@ -62,7 +62,7 @@ struct Exported {
 };
 
 nb::object export_by_table(const DLPackExchangeAPI& api, const Tensor& tensor, Buffer buffer) {
-  auto* exported = new Exported{{}, tensor, std::move(buffer)};
+  auto* exported = new Exported{{.dl_tensor = {.device = {kDLCPU, 0}}}, tensor, std::move(buffer)};
   exported->managed = {
       .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
       .manager_ctx = exported,
@@ -87,7 +87,7 @@ template <class Kind>
 nb::object export_as(const Tensor& tensor, Buffer buffer) {
   auto memory = std::make_unique<Buffer>(std::move(buffer));
   const nb::capsule owner(memory.get(), [](void* p) noexcept { delete static_cast<Buffer*>(p); });
-  static_cast<void>(memory.release());
+  [[maybe_unused]] const Buffer* const owned_by_capsule = memory.release();
   std::size_t shape[kMaxRank];
   for (int axis = 0; axis < tensor.rank(); ++axis) shape[axis] = tensor.shape[axis];
   const DLDataType code = code_of(tensor.dtype);

@@ -107,7 +107,8 @@ class PatternReader {
         pattern.may_be_shared)
       fail("has one of : | ? *; expected only operators, names and numbers");
     if (pattern.ops[0] == Op::kCustom) {
-      if (!names_.insert(pattern.name = "#").second ||
+      pattern.name = "#";
+      if (!names_.insert(pattern.name).second ||
           pattern.operands.size() > definition_.inputs.size())
         fail("has itself twice, or with too many operands; expected it once");
       pattern.custom = &op_;

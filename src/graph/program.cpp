@@ -93,6 +93,7 @@ struct Program::State {
 
   std::vector<Tensor> outputs_like(const Lengths& lengths) const {
     std::vector<Tensor> outputs;
+    outputs.reserve(ir.outputs.size());
     for (const Node* node : ir.outputs)
       outputs.push_back(
           graph::at_node(node->name, [&] { return graph::dense_like(*node, lengths); }));

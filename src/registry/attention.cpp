@@ -181,6 +181,7 @@ RegisteredOperator merge() {
         if (outs.shape[0] > kMaxParts)
           checks.fail("outs has ", outs.shape[0], " parts; expected at most 2^20");
         std::vector<AttentionResult> parts;
+        parts.reserve(outs.shape[0]);
         for (Index i = 0; i < outs.shape[0]; ++i)
           parts.push_back({part_of(outs, i), part_of(lses, i)});
         merge_attention(parts, {call.tensor("out"), call.tensor("lse")}, context);

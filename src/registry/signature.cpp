@@ -210,6 +210,7 @@ std::vector<TensorType> infer_outputs(const RegisteredOperator& op,
            ", which is [", spec.shape, "]");
   }
   std::vector<TensorType> outputs;
+  outputs.reserve(definition.outputs.size());
   for (std::size_t i = 0; i < definition.outputs.size(); ++i)
     outputs.push_back({binder.dtype_of(definition.outputs[i]),
                        binder.shape_of(definition.outputs[i], op.output_shapes[i])});

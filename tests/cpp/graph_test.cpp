@@ -200,6 +200,7 @@ TEST(Arena, ValuesThatLiveTogetherLieApart) {
   for (int seed = 0; seed < 50; ++seed) {
     Random random(seed);
     std::vector<graph::Lifetime> values;
+    values.reserve(100);
     for (Index step = 0; step < 100; ++step)
       values.push_back(
           {random.between(0, 5000), step, step + random.between(0, random.one_in(10) ? 60 : 3)});

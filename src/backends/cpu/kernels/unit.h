@@ -49,7 +49,7 @@ TILEFUSE_INLINE Bundle<2> interleave(Vec a, Vec b) {
 
 /// What the units that take two 16-bit elements to a word have in common.
 template <class Unit, class Codec>
-struct PairUnit {
+struct PairUnit {  // NOLINT(bugprone-crtp-constructor-accessibility): never an object.
   static constexpr Index kPack = 2;
 
   TILEFUSE_INLINE static Vec load(Span source, Index count) {
